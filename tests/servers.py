@@ -19,6 +19,8 @@ __all__ = ["free_port", "pgbouncer", "redis_server", "serve", "wait_until"]
 HOST = "127.0.0.1"
 # This environment's gunicorn comes first, activated or not. Debian keeps pgbouncer off a user's PATH.
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
+# Every gunicorn would share one control socket in the home directory.
+ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "GUNICORN_CMD_ARGS": "--no-control-socket"}
 
 
 def wait_until(predicate, timeout=10):
@@ -56,7 +58,7 @@ def serve(argv, port, env=None, cwd=None, *, scheme="http", **popen):
     with tempfile.NamedTemporaryFile("ab", prefix="server-", suffix=".log") as log:
         process = subprocess.Popen(
             [program, *map(str, argv[1:])],
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
+            env=os.environ | ENVIRONMENT | (env or {}),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=log,
