@@ -37,7 +37,7 @@ def show_table(heading, rows):
 
 
 def show_routing(cluster, shops):
-    console.rule("Which endpoint served what (statements on the shop's tables, from PostgreSQL's logs)")
+    console.rule("Which endpoint served what (statements in PostgreSQL's logs)")
     nodes = (cluster.primary, cluster.standby)
     rows = []
 
@@ -94,9 +94,7 @@ def keep_shopping(shop, outcomes, done):
 
 def show_failover(cluster, shops):
     """Gives whether every read was served and every confirmed order kept."""
-    console.rule(
-        f"A failover under load: {CUSTOMERS} customers a shop, the writer's name stale for {STALE_FOR} s"
-    )
+    console.rule(f"Failover under load: {CUSTOMERS} customers a shop, {STALE_FOR} s of stale DNS")
     outcomes, done = {shop: Outcomes() for shop in shops}, Event()
     with ThreadPoolExecutor(CUSTOMERS * len(shops)) as threads:
         customers = [threads.submit(keep_shopping, shop, outcomes[shop], done) for shop in shops * CUSTOMERS]

@@ -187,7 +187,10 @@ def test_the_writers_name_is_stale_for_a_while_and_every_standby_follows():
         wait_until(demoted, timeout=60)
         assert time.monotonic() < moved.result()
         assert (cluster.primary, cluster.standby, node_behind(cluster.writer)) == (new, old, new.name)
+        for node in cluster.standbys:
+            node.pause_replay()
         cluster.failover()
+        cluster.standby.stop()
         cluster.failover()
         cluster.create_database("later")
         master = "SELECT server_id FROM aurora_replica_status() WHERE session_id = 'MASTER_SESSION_ID'"

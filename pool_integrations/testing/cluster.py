@@ -109,9 +109,12 @@ class LocalCluster:
         A crash may lose the last commits, as replication is asynchronous. A clean stop loses none.
         """
         old, new, others = self.primary, self.standby, self.standbys[1:]
+        for node in self.standbys:
+            node.start()
+        for node in others:
+            node.resume_replay()  # Or it would never reach the new primary's timeline.
         if old.running and not crash:
             for node in self.standbys:
-                node.start()
                 old.wait_for_streaming(node)  # A clean stop sends all WAL, but only to connected standbys.
             old.stop()
         else:
