@@ -88,6 +88,10 @@ class Options:
         shared = {key: given.pop(key) for key in list(given) if key.upper() in _DATABASE_KEYS}
         return cls(**{"name": project, **given}, shared=shared)
 
+    @property
+    def has_reader(self) -> bool:
+        return any(own and own.get("reader") for own in (self.shared, *self.databases.values()))
+
     def leaves_alone(self, name: str) -> bool:
         return self.databases.get(name, {}) is None
 
@@ -152,8 +156,7 @@ def _read(settings: object, keys: Mapping[str, _Reader], where: str) -> dict[str
         key = str(typed).strip().upper()
         # A misspelt key may hold a secret, so its text is shown only if it is a number.
         harmless = isinstance(value, int | float | timedelta) or (
-            isinstance(value, str)
-            and (value.isdigit() and len(value) < 6 if key not in keys else "@" not in value)
+            isinstance(value, str) and (value.isdigit() and len(value) < 6 if key not in keys else "@" not in value)
         )
         shown = f" = {value!r}" if harmless and key not in _NEVER_SHOWN else ""
         path = f'{where}["{typed}"]'
@@ -186,11 +189,7 @@ def _reader(value: object) -> str | dict[str, str]:
             params = {key: str(part) for key, part in conninfo_to_dict(url).items()}
         except psycopg.Error:
             params = {}
-        if (
-            not params.get("host")
-            or "@" in params["host"]
-            or not params.get("port", "0").replace(",", "").isdigit()
-        ):
+        if not params.get("host") or "@" in params["host"] or not params.get("port", "0").replace(",", "").isdigit():
             raise ValueError("give a URL like postgresql://user:password@host:5432/name, percent-encoded")
         return params
     if address.startswith("/") or re.fullmatch(r"[0-9a-fA-F]*(:[0-9a-fA-F]*){2,}", address):
@@ -219,9 +218,7 @@ def _credentials(value: object) -> Any:
     try:
         return _callable(value)
     except ValueError:
-        raise ValueError(
-            'give "iam", or a callable (or its dotted path) that returns (user, password)'
-        ) from None
+        raise ValueError('give "iam", or a callable (or its dotted path) that returns (user, password)') from None
 
 
 def _session(value: object) -> dict[str, str]:
@@ -302,9 +299,7 @@ _DATABASE_KEYS: dict[str, _Reader] = _LIMIT_KEYS | {
 KEYS: dict[str, _Reader] = _DATABASE_KEYS | {
     "SERVICES": _Nested(_service),
     "HEALTH_TOKEN": values.text,
-    "METRICS": lambda value: frozenset(
-        map(values.choice("cloudwatch", "prometheus", "otel"), values.items(value))
-    ),
+    "METRICS": lambda value: frozenset(map(values.choice("cloudwatch", "prometheus", "otel"), values.items(value))),
     "CACHE": lambda value: value.strip() if isinstance(value, str) else value,
     "CLIENT_KEY": _callable,
     "DATABASES": _Nested(_overrides),

@@ -1,0 +1,72 @@
+"""Tells a slow statement from a server that has gone silent, without opening a session.
+
+Keepalives find a dead host. They miss a frozen server, and a relay that still acknowledges packets.
+"""
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+
+import psycopg
+
+from .member import Member
+from .slots import Slots
+
+# PostgreSQL and its proxies answer a request for GSS encryption with one byte, before any login.
+_KNOCK = struct.pack("!ii", 8, 80877104)
+FIRST_KNOCK_AFTER = 0.5
+LONGEST_PAUSE = 5.0
+
+
+def is_silent(host: str, port: int, patience: float) -> bool:
+    """Whether nothing at all comes back in time. A refusal is an answer."""
+    try:
+        with socket.create_connection((host, port), timeout=patience) as door:
+            door.sendall(_KNOCK)
+            door.recv(1)
+    except OSError as error:
+        return isinstance(error, TimeoutError)
+    return False
+
+
+@dataclass
+class _Watch:
+    loan: float
+    busy_since: float
+    knock_at: float
+
+
+_watches: weakref.WeakKeyDictionary[Member, _Watch] = weakref.WeakKeyDictionary()
+
+
+def watch(slots: Slots) -> None:
+    """Knock where a statement has been out for a while, less and less often."""
+    now = time.monotonic()
+    waiting: dict[tuple[str, int], list[tuple[Member, _Watch]]] = {}
+    for member in list(slots.members):
+        seen = _watches.get(member)
+        if not member.busy or member.owes_reply:
+            _watches.pop(member, None)
+        elif seen is None or seen.loan != member.lent_at:
+            _watches[member] = _Watch(member.lent_at, now, now + FIRST_KNOCK_AFTER)
+        else:
+            with contextlib.suppress(psycopg.Error, AttributeError, ValueError):
+                pgconn = member.driver.pgconn
+                if pgconn.hostaddr:
+                    waiting.setdefault((pgconn.hostaddr.decode(), int(pgconn.port or 5432)), []).append((member, seen))
+    for address, watched in waiting.items():
+        if any(seen.knock_at <= now for _, seen in watched):
+            for _, seen in watched:
+                seen.knock_at = now + min(2 * (now - seen.busy_since), LONGEST_PAUSE)
+            threading.Thread(target=_knock, args=(address, watched), name="pool-knock", daemon=True).start()
+
+
+def _knock(address: tuple[str, int], watched: list[tuple[Member, _Watch]]) -> None:
+    if is_silent(*address, watched[0][0].pool.silence_limit):
+        for member, seen in watched:
+            if _watches.get(member) is seen and member.lent_at == seen.loan and member.busy:
+                member.cut()
