@@ -1,0 +1,132 @@
+"""Answers one question: up to which moment does a replica hold all that was committed?
+
+Moments are of this process's monotonic clock. On PostgreSQL the writer's WAL position is sampled,
+and a replica is fresh as of the newest sample that it has replayed. Aurora only reports a lag.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..pool.member import Member
+from .session import RUN_ID
+
+RECENT_SAMPLES = 16
+OLDER_SAMPLES = 128
+MAX_REPLICAS = 64
+FLUSHED_WITHIN = 1.0
+"""Seconds in which an asynchronous commit reaches the disk; three times `wal_writer_delay` by default."""
+
+_POSITION = f"""SELECT {RUN_ID}, pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0',
+    pg_current_snapshot()""".encode()
+_WRITER_LINEAGE = b"""SELECT (pg_control_system()).system_identifier,
+    ('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8))::bit(32)::int"""
+_REPLAYED = f"SELECT {RUN_ID}, pg_is_in_recovery(), pg_last_wal_replay_lsn() - '0/0'".encode()
+_READER_LINEAGE = b"""SELECT (pg_control_system()).system_identifier, greatest((pg_control_checkpoint()).timeline_id,
+    (pg_control_recovery()).min_recovery_end_timeline, (SELECT received_tli FROM pg_stat_wal_receiver))"""
+_AURORA_LAG = f"""SELECT {RUN_ID}, CASE WHEN NOT pg_is_in_recovery() THEN 0 ELSE
+    (SELECT max(replica_lag_in_msec / 1000.0
+                + coalesce(greatest(extract(epoch FROM now() - last_update_timestamp), 0), 0))
+     FROM aurora_replica_status() WHERE server_id = aurora_db_instance_identifier()) END""".encode()
+
+Lineage = tuple[str | None, ...]
+"""System identifier and timeline. Positions compare only within one, so a promotion voids them."""
+
+
+class Sample(NamedTuple):
+    at: float
+    position: int
+    run_id: str
+    lineage: Lineage
+
+
+@dataclass(slots=True)
+class Replica:
+    fresh_as_of: float = -math.inf
+    replayed: int = -1
+    is_primary: bool = False
+    lineage: Lineage = ()
+    lag: float | None = None
+    probed_at: float = -math.inf
+    avoid_until: float = -math.inf
+
+
+class Freshness:
+    def __init__(self, max_lag: float) -> None:
+        self._spacing = max_lag / 50
+        self.samples: tuple[Sample, ...] = ()
+        """Newest first. Replaced whole, so that threads need no lock."""
+        self.sampled_at = -math.inf
+        self.replicas: dict[str, Replica] = {}
+        self._quiet: tuple[object, float, int] = (None, 0.0, 0)
+
+    def replica(self, run_id: str) -> Replica:
+        if run_id not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
+            self.replicas = {}
+        return self.replicas.setdefault(run_id, Replica())
+
+    def sample(self, writer: Member, deadline: float) -> None:
+        at = time.monotonic()
+        [(run_id, inserted, flushed, snapshot)] = writer.ask(_POSITION, deadline)
+        if self.samples and self.samples[0].run_id == run_id:
+            lineage = self.samples[0].lineage
+        else:
+            [lineage] = writer.ask(_WRITER_LINEAGE, deadline)
+        position = self._last_commit_by((run_id, snapshot), at, int(str(inserted)), int(str(flushed)))
+        samples = [Sample(at, position, str(run_id), lineage), *self.samples]
+        samples.sort(reverse=True)
+        if (
+            len(samples) > RECENT_SAMPLES + 1
+            and samples[RECENT_SAMPLES].at - samples[RECENT_SAMPLES + 1].at < self._spacing
+        ):
+            del samples[RECENT_SAMPLES]
+        self.samples = tuple(samples[: RECENT_SAMPLES + OLDER_SAMPLES])
+        self.sampled_at = samples[0].at
+
+    def _last_commit_by(self, snapshot: object, at: float, inserted: int, flushed: int) -> int:
+        """A position at or after every commit.
+
+        The insert position always is one, but its tail may be WAL that commits nothing, which an idle
+        primary does not send. While the snapshot stays the same nothing has committed, so an earlier
+        position still holds, and soon the flush position does too.
+        """
+        seen, seen_at, position = self._quiet
+        if seen != snapshot:
+            seen_at, position = time.monotonic(), inserted
+        elif at - seen_at > FLUSHED_WITHIN:
+            position = min(position, flushed)
+        self._quiet = snapshot, seen_at, position
+        return position
+
+    def probe(self, reader: Member, deadline: float) -> Replica:
+        at = time.monotonic()
+        if reader.session.aurora:
+            [(run_id, lag)] = reader.ask(_AURORA_LAG, deadline)
+            replica = self.replica(str(run_id))
+            replica.lag = None if lag is None else float(lag)
+            replica.fresh_as_of = -math.inf if lag is None else at - float(lag)
+        else:
+            [(run_id, in_recovery, replayed)] = reader.ask(_REPLAYED, deadline)
+            replica = self.replica(str(run_id))
+            replica.is_primary = in_recovery != "t"
+            if not replica.is_primary and self.samples and replica.lineage != self.samples[0].lineage:
+                [replica.lineage] = reader.ask(_READER_LINEAGE, deadline)
+            replica.replayed = max(replica.replayed, int(replayed or -1))
+            self.compare(replica, str(run_id))
+        replica.probed_at = at
+        return replica
+
+    def compare(self, replica: Replica, run_id: str) -> None:
+        """Bring a replica's freshness up to date with the samples, at no round trip."""
+        lag = None
+        for sample in self.samples:
+            # A primary is fresh only if it is the writer itself, not a replica that was promoted away.
+            if sample.run_id != run_id and (replica.is_primary or sample.lineage != replica.lineage):
+                break
+            if sample.run_id == run_id or sample.position <= replica.replayed:
+                replica.fresh_as_of = max(replica.fresh_as_of, sample.at)
+                lag = lag or 0.0
+                break
+            lag = time.monotonic() - sample.at
+        replica.lag = lag

@@ -1,0 +1,55 @@
+"""What `connection.info` can tell without a connection."""
+
+from psycopg import ConnectionInfo, pq
+
+_FACTS = (
+    "vendor",
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "user",
+    "options",
+    "server_version",
+    "encoding",
+    "timezone",
+)
+_REPORTED = (
+    *(
+        "server_version",
+        "server_encoding",
+        "client_encoding",
+        "application_name",
+        "is_superuser",
+        "DateStyle",
+    ),
+    *(
+        "session_authorization",
+        "IntervalStyle",
+        "TimeZone",
+        "integer_datetimes",
+        "standard_conforming_strings",
+    ),
+    *("default_transaction_read_only", "in_hot_standby", "search_path"),
+)
+
+
+class IdleInfo:
+    """A copy of a newly set-up connection's facts. It has no password and no backend pid."""
+
+    status = pq.ConnStatus.OK
+    transaction_status = pq.TransactionStatus.IDLE
+    pipeline_status = pq.PipelineStatus.OFF
+    error_message = ""
+    server_version: int
+
+    def __init__(self, info: ConnectionInfo) -> None:
+        vars(self).update({name: getattr(info, name) for name in (*_FACTS, "dsn")})
+        self._parameters = info.get_parameters()
+        self._reported = {name: info.parameter_status(name) for name in _REPORTED}
+
+    def get_parameters(self) -> dict[str, str]:
+        return dict(self._parameters)
+
+    def parameter_status(self, param_name: str) -> str | None:
+        return self._reported.get(param_name)

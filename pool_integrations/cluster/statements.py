@@ -1,0 +1,174 @@
+r"""What a statement's text says about it. The catalog has the last word on the names in it.
+
+The scan is one pass of one regular expression. Whatever it cannot read for certain, such as `\'`
+in a string or a comment nested four deep, makes the statement pin.
+"""
+
+import re
+import string
+from dataclasses import dataclass
+
+CACHE_BYTES = 8_000_000
+"""The cache is emptied when its texts and verdicts reach about this size."""
+LONGEST_CACHED = 100_000
+
+WRITING_BUILTINS = frozenset({"nextval", "setval", "pg_notify"})
+TRANSACTION_BUILTINS = frozenset(
+    {"txid_current", "pg_current_xact_id"}
+    | {f"pg_{try_}advisory_xact_lock{shared}" for try_ in ("", "try_") for shared in ("", "_shared")}
+)
+_WRITING_CALLS = frozenset(f"{name}(" for name in WRITING_BUILTINS)
+_TRANSACTION_CALLS = frozenset(f"{name}(" for name in TRANSACTION_BUILTINS)
+_SEQUENCE_CALLS = frozenset({"currval(", "lastval("})
+
+_QUERIES = frozenset({"select", "values", "table", "with", "insert", "update", "delete", "merge"})
+_LOCAL = frozenset({"begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release", "lock", "show"})
+
+_LETTER = r"A-Za-z_\x80-\U0010ffff"
+_WORD = rf"[{_LETTER}][{_LETTER}0-9$]*+"
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_COMMENT = r"/\*(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/"
+for _ in range(2):
+    _COMMENT = rf"/\*(?:[^*/]++|\*(?!/)|/(?!\*)|{_COMMENT})*+\*/"
+_ARGUMENT = r"""(?:'[^'\\]*+'|[^'"(),$/-]|\((?:'[^'\\]*+'|[^'"()$/-])*+\))*+"""
+_TOKEN = re.compile(
+    rf"""
+    (?: [^{_LETTER}0-9'"$%;/-]++
+      | %(?:\(\w++\))?[sbt](?![{_LETTER}0-9$]|\s*+[(/-])        # a placeholder
+      | \d++\.?\d*+(?:e[-+]?\d++)?
+      | '(?:[^'\\]++|\\(?!'))*+'
+      | e'(?:[^'\\]++|\\.|'')*+'
+      | escape\s++'\\'(?!')
+      | as\s++(?:{_WORD}|{_QUOTED})(?!\s*+[(/'-])               # an alias
+      | \$\d++ | % | --[^\n\r]*+ | -(?!-) | {_COMMENT} | /(?!\*)
+    )*+
+    (?: (\$(?:[{_LETTER}][{_LETTER}0-9]*+)?\$).*?(?:(?-i:\1)|\Z)
+      | (set_config\s*+\((?={_ARGUMENT},{_ARGUMENT},\s*+true\s*+\)) | u&" | {_WORD} | {_QUOTED} | [;$] | .++ | \Z)
+        (?=\s*+(\(|\.|--|/\*)|)
+    )
+    """,
+    re.VERBOSE | re.DOTALL | re.ASCII | re.IGNORECASE,
+)
+_WHOLE_QUOTED = re.compile(_QUOTED)
+_FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+
+_Token = tuple[str, str, str]
+"""A dollar quote's tag, or else the token and what follows it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    names: frozenset[str] = frozenset()
+    """Each name that may be a relation, and as `name(` each that may be called."""
+    is_single: bool = False
+    """One SELECT, INSERT, UPDATE, DELETE or MERGE."""
+    is_read: bool = False
+    """A single SELECT that takes no lock and shows no write."""
+    writes: bool = False
+    pin: str | None = None
+    """Why it leaves state in the session."""
+    outlives_reset: bool = False
+    reads_sequence: bool = False
+
+
+UNKNOWN = Statement(writes=True, pin="statement")
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.statements: dict[str, Statement] = {}
+        self.size = 0
+
+    def add(self, sql: str) -> Statement:
+        statement = scan(sql)
+        if len(sql) <= LONGEST_CACHED:
+            self.size += sql.__sizeof__() + 400 + 120 * len(statement.names)
+            if self.size > CACHE_BYTES:
+                self.statements.clear()
+                self.size = 0
+            self.statements[sql] = statement
+        return statement
+
+
+cache = _Cache()
+
+
+def verdict(sql: str) -> Statement:
+    return cache.statements.get(sql) or cache.add(sql)
+
+
+def scan(sql: str) -> Statement:
+    parts: list[list[_Token]] = [[]]
+    for token in _TOKEN.findall(sql):
+        if token[1] == ";":
+            parts.append([])
+        elif token[1]:
+            parts[-1].append(token)
+    statements = [_judge(part) for part in parts if part]
+    if len(statements) == 1:
+        return statements[0]
+    return Statement(
+        names=frozenset().union(*(each.names for each in statements)),
+        writes=any(each.writes for each in statements),
+        pin=next((each.pin for each in statements if each.pin), None),
+        outlives_reset=any(each.outlives_reset for each in statements),
+        reads_sequence=any(each.reads_sequence for each in statements),
+    )
+
+
+def _judge(tokens: list[_Token]) -> Statement:
+    words, names = set(), set()
+    sets_locally = False
+    for _, token, after in set(tokens):
+        if token[0] == '"':
+            if not _WHOLE_QUOTED.fullmatch(token):
+                return UNKNOWN
+            name = token[1:-1].replace('""', '"')
+        elif token[0] in "'/$" or token[-1] == '"':
+            return UNKNOWN
+        elif token[-1] == "(":
+            sets_locally = True
+            continue
+        else:
+            words.add(name := token.lower() if token.isascii() else token.translate(_FOLD))
+        names.add(f"{name}(" if after and after != "." else name)
+        if after in ("--", "/*"):
+            names.add(name)
+    head = tokens[0][1].lower()
+    if head not in _QUERIES and (head != "explain" or words & {"create", "execute", "declare", "refresh"}):
+        return _judge_command(head, tokens)
+    if "into" in words and _selects_into(head, [token[1].lower() for token in tokens]):
+        return UNKNOWN
+
+    reads_sequence = not names.isdisjoint(_SEQUENCE_CALLS)
+    changes_rows = not words.isdisjoint(("insert", "delete", "merge")) or words >= {"update", "set"}
+    writes = changes_rows or not names.isdisjoint(_WRITING_CALLS)
+    locks = "update" in words or words >= {"for", "share"} or not names.isdisjoint(_TRANSACTION_CALLS)
+    pin = "set" if "set_config(" in names or (changes_rows and "pg_settings" in names) else None
+    pin = pin or ("function" if reads_sequence else None)
+    is_single = head != "explain"
+    is_read = is_single and not (writes or locks or sets_locally or pin)
+    return Statement(frozenset(names - {"set_config("}), is_single, is_read, writes, pin, False, reads_sequence)
+
+
+def _selects_into(head: str, words: list[str]) -> bool:
+    return head in ("select", "values", "table") or any(
+        before not in ("insert", "merge") or after in ("temp", "temporary", "local", "global", "pg_temp")
+        for before, word, after in zip(words, words[1:], [*words[2:], ""], strict=False)
+        if word == "into"
+    )
+
+
+def _judge_command(head: str, tokens: list[_Token]) -> Statement:
+    second, after_second = (tokens[1][1].lower(), tokens[1][2]) if len(tokens) > 1 else ("", "")
+    if head in _LOCAL and second != "prepared":
+        return Statement()
+    if head == "set" and second in ("local", "transaction", "constraints") and not after_second:
+        return Statement()
+    if head in ("set", "reset", "discard"):
+        return Statement(pin="set")
+    if head == "notify":
+        return Statement(writes=True)
+    if head in ("listen", "load"):
+        return Statement(pin="statement", outlives_reset=True)
+    return UNKNOWN

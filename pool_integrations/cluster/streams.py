@@ -1,0 +1,50 @@
+"""Keeps a request's unit of work alive, and current, while its body streams."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from .clients import has_news
+from .overrides import Carried
+from .units import Request, Scope
+
+
+class _Body:
+    def __init__(self, unit: Request, chunks: Any) -> None:
+        self._unit, self._chunks, self._carried = unit, chunks, Carried(Scope(unit))
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._chunks, "close"):
+                with self._carried:
+                    self._chunks.close()
+        finally:
+            self._unit.end()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not self._unit.ended and not is_finalizing():
+            self._unit.end()
+
+
+class Stream(_Body):
+    def __iter__(self) -> Iterator[bytes]:
+        unit = self._unit
+        try:
+            yield from self._carried.iterate(self._chunks)
+        finally:
+            unit.end()
+        if unit.client is not None:
+            unit.client.outwait_late_write(unit)
+
+
+class AsyncStream(_Body):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        unit = self._unit
+        try:
+            async for chunk in self._carried.iterate_async(self._chunks):
+                yield chunk
+        finally:
+            unit.end()
+        if unit.client is not None and has_news(unit):
+            await asyncio.to_thread(unit.client.outwait_late_write, unit)

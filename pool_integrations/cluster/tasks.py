@@ -1,0 +1,35 @@
+"""Makes each Celery task a unit of work."""
+
+import sys
+from typing import Any
+
+from .units import Scope, Task, scope
+
+_OUTER = "_pool_integrations_outer"
+
+
+def follow_celery() -> None:
+    """A worker has imported Celery before it builds the app; other processes need not pay for that."""
+    if "celery" in sys.modules:
+        from celery import signals
+
+        signals.task_prerun.connect(_begin, dispatch_uid=__name__)
+        signals.task_postrun.connect(_end, dispatch_uid=__name__)
+
+
+def _begin(task: Any, **_: Any) -> None:
+    outer = scope.get()
+    setattr(task.request, _OUTER, outer)
+    if outer.unit is not None and not outer.unit.ended and task.request.is_eager:
+        # Its writes are its caller's writes, and it reads from the writer as it would on a worker.
+        scope.set(Scope(outer.unit, "writer"))
+    else:
+        Task().enter()
+
+
+def _end(task: Any, **_: Any) -> None:
+    if (outer := getattr(task.request, _OUTER, None)) is not None:
+        unit = scope.get().unit
+        scope.set(outer)
+        if unit is not None and unit is not outer.unit:
+            unit.end()

@@ -1,0 +1,154 @@
+"""Units of work: a request, a task, an app context, or else the thread."""
+
+import math
+import sys
+import threading
+import time
+import weakref
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from .. import process
+from ..config import DEFAULT
+
+if TYPE_CHECKING:
+    from ..pool.member import Member
+    from .clients import Client
+
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class Holder(Protocol):
+    def unit_ended(self, unit: "Unit") -> None: ...
+
+
+class Visit:
+    """What one unit has done with one database."""
+
+    __slots__ = ("needs_cookie", "parked", "read_at", "replica", "writer_at", "wrote")
+
+    def __init__(self) -> None:
+        self.wrote = self.needs_cookie = False
+        self.writer_at = self.read_at = -math.inf
+        self.replica: str | None = None
+        self.parked: list[Member] = []
+        """Connections that the unit keeps while no logical connection has them."""
+
+    def give_back(self, *, pinned_too: bool) -> None:
+        for member in list(self.parked):
+            if (pinned_too or not member.session.pinned) and self.unpark(member):
+                member.pool.take_back(member)  # type: ignore[attr-defined]
+
+    def unpark(self, member: "Member") -> bool:
+        """Atomic, as several threads may serve one request."""
+        try:
+            self.parked.remove(member)
+        except ValueError:
+            return False
+        return True
+
+
+class Unit:
+    is_request = is_thread = False
+    is_command = True
+    """A first failed connect is an error at once, since a person is waiting."""
+    may_use_reader = keeps_writes = ended = timed_out = False
+    client: "Client | None" = None
+    holders: "weakref.WeakSet[Holder] | None" = None
+
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.visits: dict[str, Visit] = {}
+
+    def visit(self, database: str) -> Visit:
+        return self.visits.get(database) or self.visits.setdefault(database, Visit())
+
+    def hold(self, holder: Holder) -> None:
+        if self.holders is None:
+            self.holders = weakref.WeakSet()
+        self.holders.add(holder)
+
+    def enter(self) -> "Scope":
+        """Make this the current unit, free of overrides. Gives the scope to restore."""
+        outer = scope.get()
+        scope.set(Scope(self))
+        return outer
+
+    def end(self) -> None:
+        self.ended, self.keeps_writes = True, False
+        process.notice_fork()
+        try:
+            for holder in list(self.holders or ()):
+                holder.unit_ended(self)
+        finally:
+            for visit in list(self.visits.values()):
+                if visit.parked:
+                    visit.give_back(pinned_too=True)
+
+
+class Task(Unit):
+    is_command = False
+
+
+class Request(Unit):
+    is_request = keeps_writes = True
+    is_command = False
+
+    def __init__(self, method: str | None) -> None:
+        super().__init__()
+        self.may_use_reader = method in SAFE_METHODS
+
+    def view_returned(self) -> None:
+        self.keeps_writes = False
+        for visit in list(self.visits.values()):
+            visit.give_back(pinned_too=False)
+
+    def overload_headers(self) -> dict[str, str]:
+        """For the 503. A client may repeat only a request that wrote nothing."""
+        retry = {} if any(visit.wrote for visit in self.visits.values()) else {"Retry-After": "1"}
+        return {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-store", **retry}
+
+
+OVERLOAD_BODY = "The database is busy or unavailable.\n"
+
+
+class Scope(NamedTuple):
+    unit: Unit | None = None
+    wish: str | None = None
+    """"writer" or "reader", under `use_writer` and `use_reader`."""
+    pool: str = DEFAULT
+    since: float = -math.inf
+    """When the outermost `use_reader` began, which stands in for a thread's missing start."""
+
+
+scope: ContextVar[Scope] = ContextVar("pool_integrations.scope", default=Scope())  # noqa: B039
+
+
+class _ThreadLife:
+    """Owned by the thread's locals alone, so it dies with the thread and not at a collection."""
+
+    def __init__(self) -> None:
+        self.unit = Unit()
+        self.unit.is_thread = True
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.unit.end()
+
+
+# By class, since gevent replaces `threading.local` after a preloaded app has imported this module.
+_locals: dict[type, threading.local] = {}
+
+
+def thread_unit() -> Unit:
+    local = _locals.get(threading.local) or _locals.setdefault(threading.local, threading.local())
+    try:
+        return local.life.unit  # type: ignore[no-any-return]
+    except AttributeError:
+        local.life = life = _ThreadLife()
+        return life.unit
+
+
+def current_unit() -> Unit:
+    unit = scope.get().unit
+    return thread_unit() if unit is None or unit.ended else unit
