@@ -1,0 +1,5 @@
+"""Points Django at its adapter."""
+
+from .django.apps import PoolIntegrationsConfig
+
+__all__ = ["PoolIntegrationsConfig"]

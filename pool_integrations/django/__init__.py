@@ -1,0 +1,1 @@
+"""The Django adapter. Add "pool_integrations" to INSTALLED_APPS."""

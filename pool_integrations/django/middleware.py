@@ -1,0 +1,111 @@
+"""Makes each request a unit of work, and answers the health URLs ahead of everything else."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse
+
+from .. import report
+from ..cluster.clients import COOKIE, Client, Clients, has_news
+from ..cluster.streams import AsyncStream, Stream
+from ..cluster.units import OVERLOAD_BODY, Request, scope
+from ..errors import PoolTimeout
+from ..report.urls import HealthUrls
+from . import wiring
+
+logger = logging.getLogger("pool_integrations")
+
+
+class PoolMiddleware:
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self.get_response = get_response
+        self.is_async = iscoroutinefunction(get_response)
+        if self.is_async:
+            markcoroutinefunction(self)
+        options = wiring.options()
+        self.urls = HealthUrls(options, wiring.databases)
+        cache = None if options.cache is None else wiring.shared_cache
+        self.clients = Clients(options, lambda: settings.SECRET_KEY, cache) if options.has_reader else None
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if self.is_async:
+            return self._call_async(request)
+        if self.urls.serves(request.path_info):
+            return self._health(request)
+        unit = self._unit(request)
+        outer = unit.enter()
+        try:
+            response = self.get_response(request)
+            unit.view_returned()
+            return self._finish(unit, request, response, unit.client.note_write(unit) if unit.client else None)
+        except BaseException:
+            unit.end()
+            raise
+        finally:
+            scope.set(outer)
+
+    async def _call_async(self, request: HttpRequest) -> Any:
+        if self.urls.serves(request.path_info):
+            is_instant = self.urls.is_instant(request.path_info)
+            return self._health(request) if is_instant else await sync_to_async(self._health)(request)
+        unit = self._unit(request)
+        outer = unit.enter()
+        try:
+            response = await self.get_response(request)
+            unit.view_returned()
+            cookie = await sync_to_async(unit.client.note_write)(unit) if unit.client and has_news(unit) else None
+            return self._finish(unit, request, response, cookie)
+        except BaseException:
+            unit.end()
+            raise
+        finally:
+            scope.set(outer)
+
+    def _unit(self, request: HttpRequest) -> Request:
+        unit = Request(request.method)
+        if (clients := self.clients) is not None:
+            authorization = request.META.get("HTTP_AUTHORIZATION")
+            unit.client = Client(clients, lambda: request.COOKIES, lambda: clients.cache_key(request, authorization))
+        return unit
+
+    def _finish(self, unit: Request, request: HttpRequest, response: Any, cookie: str | None) -> Any:
+        if unit.timed_out and response.status_code == 500:  # The timeout was in a middleware.
+            response = _overloaded(unit)
+        if cookie and self.clients:
+            seconds, secure = self.clients.mark_seconds, request.is_secure() or settings.SESSION_COOKIE_SECURE
+            domain = settings.SESSION_COOKIE_DOMAIN
+            response.set_cookie(COOKIE, cookie, seconds, domain=domain, secure=secure, httponly=True, samesite="Lax")
+        if response.streaming and getattr(response, "file_to_stream", None) is None:
+            response.streaming_content = (AsyncStream if response.is_async else Stream)(
+                unit, response.streaming_content
+            )
+        else:
+            unit.end()
+        report.request_finished()
+        return response
+
+    def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
+        unit = scope.get().unit
+        if not isinstance(exception, PoolTimeout) or not isinstance(unit, Request):
+            return None
+        logger.warning("answering 503: %s", exception)
+        return _overloaded(unit)
+
+    def _health(self, request: HttpRequest) -> HttpResponse:
+        reply = self.urls.reply(request.method or "", request.path_info, request.META.get("HTTP_AUTHORIZATION"))
+        return _unlogged(HttpResponse(reply.body, status=reply.status, headers=dict(reply.headers)))
+
+
+def _overloaded(unit: Request) -> HttpResponse:
+    return _unlogged(HttpResponse(OVERLOAD_BODY, status=503, headers=unit.overload_headers()))
+
+
+def _unlogged(response: HttpResponse) -> HttpResponse:
+    # Django's private flag, without which it mails the admins once for each 503.
+    response._has_been_logged = True  # type: ignore[attr-defined]
+    return response
