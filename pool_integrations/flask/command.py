@@ -1,0 +1,20 @@
+"""flask poolcheck"""
+
+import sys
+
+import click
+from flask import current_app
+from flask.cli import with_appcontext
+
+
+@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@with_appcontext
+def poolcheck(arguments: tuple[str, ...]) -> None:
+    """Check that the fleet fits the database, and what its pools are doing."""
+    from ..report import cli
+    from ..report.check import App
+
+    pool = current_app.extensions["database_pool"]
+    flags = vars(cli.parser("flask poolcheck").parse_args(arguments))
+    sys.exit(cli.run(flags, lambda: App(pool.options, pool.databases, pool.unpooled)))

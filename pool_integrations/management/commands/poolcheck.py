@@ -1,0 +1,5 @@
+"""Django looks for commands here."""
+
+from ...django.command import Command
+
+__all__ = ["Command"]
