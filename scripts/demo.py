@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+import ssl
 import sys
 import time
 from collections import Counter
@@ -20,13 +21,14 @@ from scripts.shops import FRAMEWORKS, Shop
 CUSTOMERS = 12  # For each shop: more than its pools have connections.
 STALE_FOR = 2
 ORDER = {"product": 1, "quantity": 1}
+TLS = ssl.create_default_context()  # Or each client spends its first moments loading certificates.
 
 console = Console(highlight=False, markup=False)
 
 
 def browser(shop):
     """A client that has a cookie, as a returning visitor does, which shows that it keeps them."""
-    return httpx.Client(base_url=shop.server.url, cookies={"theme": "dark"}, timeout=15, trust_env=False)
+    return httpx.Client(base_url=shop.server.url, cookies={"theme": "dark"}, timeout=15, trust_env=False, verify=TLS)
 
 
 def show_table(heading, rows):
@@ -42,10 +44,7 @@ def show_routing(cluster, shops):
     rows = []
 
     def logged():
-        return [
-            sum("LOG:" in line and "shop_" in line for line in node.log.read_text().splitlines())
-            for node in nodes
-        ]
+        return [sum("LOG:" in line and "shop_" in line for line in node.log.read_text().splitlines()) for node in nodes]
 
     def send(shop, client, method, path, note="", **options):
         before = logged()
