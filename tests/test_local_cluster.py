@@ -156,9 +156,7 @@ def test_clean_failovers_lose_no_acknowledged_commit(own_cluster):
         while not done.wait(0.01):
             with suppress(psycopg.Error), connect(own_cluster.writer) as connection:
                 while not done.wait(0.001):
-                    acknowledged.add(
-                        connection.execute("INSERT INTO t DEFAULT VALUES RETURNING n").fetchone()
-                    )
+                    acknowledged.add(connection.execute("INSERT INTO t DEFAULT VALUES RETURNING n").fetchone())
 
     with ThreadPoolExecutor() as threads:
         threads.submit(write)

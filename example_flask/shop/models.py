@@ -32,7 +32,5 @@ def init_db():
     """Create the tables, and sample products if there are none."""
     db.create_all()
     if not db.session.scalar(db.select(Product).limit(1)):
-        db.session.add_all(
-            Product(name=name, price=Decimal(price), stock=100_000) for name, price in PRICES.items()
-        )
+        db.session.add_all(Product(name=name, price=Decimal(price), stock=100_000) for name, price in PRICES.items())
         db.session.commit()

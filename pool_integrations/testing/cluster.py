@@ -45,9 +45,7 @@ class LocalCluster:
     directory: Path
     certificate: Path
 
-    def __init__(
-        self, settings: Mapping[str, object] | None = None, standbys: int = 1, tls: bool = False
-    ) -> None:
+    def __init__(self, settings: Mapping[str, object] | None = None, standbys: int = 1, tls: bool = False) -> None:
         self._settings = {**SETTINGS, **(settings or {})}
         self._standby_count = standbys
         self._tls = tls

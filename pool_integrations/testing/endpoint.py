@@ -12,9 +12,7 @@ class Endpoint(Address):
 
     def __init__(self, supervisor: Supervisor, node: Node, host: str, port: int) -> None:
         if not ipaddress.IPv4Address(host).is_loopback:
-            raise ValueError(
-                f"An endpoint gives superuser access, so its host must be 127.x.x.x, not {host}."
-            )
+            raise ValueError(f"An endpoint gives superuser access, so its host must be 127.x.x.x, not {host}.")
         super().__init__(host, port or free_port(host))
         self._supervisor = supervisor
         self._index = supervisor.call("listen", host, self.port, [(node.host, node.port)])
