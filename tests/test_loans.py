@@ -98,22 +98,23 @@ def test_a_read_is_one_round_trip_and_a_one_write_transaction_two(make_site, clu
     assert min(trips(write) for _ in range(3)) == 2
 
 
+IS_77S = "current_setting('lock_timeout') = '77s'"
 STATE = {
     "setting": ("SET statement_timeout = '77s'", "current_setting('statement_timeout') = '77s'"),
-    "set_config": ("SELECT set_config('app.tenant', 'a', false)", "coalesce(current_setting('app.tenant', true), '') = 'a'"),
+    "set_config": ("SELECT set_config('app.tenant', 'a', false)", "current_setting('app.tenant') = 'a'"),
     "search_path": ("/* c */ set search_path = pg_temp, public", "current_setting('search_path') ~ 'pg_temp'"),
     "role": ("SET ROLE pg_read_all_data", "current_user = 'pg_read_all_data'"),
     "temporary table": ("CREATE TEMP TABLE t ()", "to_regclass('t') IS NOT NULL"),
     "select into": ("SELECT 1 AS a INTO TEMP t", "to_regclass('t') IS NOT NULL"),
-    "lock": ("SELECT pg_advisory_lock(7)", "EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())"),
+    "lock": ("SELECT pg_advisory_lock(7)", "pg_backend_pid() IN (SELECT pid FROM pg_locks WHERE objid = 7)"),
     "prepared": ("PREPARE p AS SELECT 1", "EXISTS (SELECT FROM pg_prepared_statements)"),
     "cursor": ("DECLARE c CURSOR WITH HOLD FOR SELECT 1", "EXISTS (SELECT FROM pg_cursors WHERE name = 'c')"),
     "listen": ("LISTEN news", "EXISTS (SELECT FROM pg_listening_channels())"),
-    "function": ("SELECT enter_tenant()", "coalesce(current_setting('app.tenant', true), '') = 'a'"),
-    "view": ("SELECT * FROM entering", "coalesce(current_setting('app.tenant', true), '') = 'a'"),
-    "pg_settings": ("UPDATE pg_settings SET setting = '77000' WHERE name = 'lock_timeout'", "current_setting('lock_timeout') = '77s'"),
-    "second statement": ("SELECT 1; SET lock_timeout = '77s'", "current_setting('lock_timeout') = '77s'"),
-}  # fmt: skip
+    "function": ("SELECT enter_tenant()", "current_setting('app.tenant') = 'a'"),
+    "view": ("SELECT * FROM entering", "current_setting('app.tenant') = 'a'"),
+    "pg_settings": ("UPDATE pg_settings SET setting = '77000' WHERE name = 'lock_timeout'", IS_77S),
+    "second statement": ("SELECT 1; SET lock_timeout = '77s'", IS_77S),
+}
 
 
 def test_session_state_stays_with_its_request(make_site, admin):
@@ -261,12 +262,13 @@ def test_rows_are_read_as_of_their_own_session(make_site):
         driver = store.driver()
         driver.autocommit = True
         cursor = driver.cursor().execute("SELECT ARRAY['2020-01-02 03:00+00'::timestamptz], ARRAY['2020-01-02'::date]")
+
+        def fetch_meanwhile(other):
+            other.sql("SET TimeZone = 'Asia/Tokyo'; SET DateStyle = 'SQL, DMY'")
+            return cursor.fetchone()
+
         with ThreadPoolExecutor() as threads:
-            fetch_meanwhile = lambda other: (
-                other.sql("SET TimeZone = 'Asia/Tokyo'; SET DateStyle = 'SQL, DMY'"),
-                cursor.fetchone(),
-            )  # noqa: E731
-            return threads.submit(site.get, fetch_meanwhile).result()[1]
+            return threads.submit(site.get, fetch_meanwhile).result()
 
     [moment], [day] = site.get(view)
     assert (moment, moment.utcoffset().total_seconds(), day.day) == (datetime(2020, 1, 2, 3, tzinfo=UTC), 0, 2)
@@ -332,7 +334,8 @@ def test_a_long_loan_is_reported_with_its_call_site(make_site, caplog):
 
 
 def test_lease_request_holds_one_connection_and_always_resets(make_site, admin):
-    admin("""CREATE FUNCTION leak() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN SET lock_timeout = '9s'; RETURN NEW; END $$;
+    admin("""CREATE FUNCTION leak() RETURNS trigger LANGUAGE plpgsql
+             AS $$ BEGIN SET lock_timeout = '9s'; RETURN NEW; END $$;
              CREATE TRIGGER leak BEFORE INSERT ON item FOR EACH ROW EXECUTE FUNCTION leak()""")
     site = make_site(MAX_OPEN=1, LEASE="request")
     assert site.get(lambda store: (store.names(), site.stats().in_use)) == ([], 1)

@@ -11,6 +11,8 @@ from werkzeug.test import EnvironBuilder, run_wsgi_app
 
 from pool_integrations import pool_stats
 
+from ..servers import wait_until
+
 SCHEMA = """
 CREATE TABLE shelf (id serial PRIMARY KEY, name text NOT NULL);
 CREATE TABLE item (
@@ -83,7 +85,7 @@ class Site:
 
     def close(self):
         self.database.supersede()
-        assert not [stats for stats in pool_stats() if stats.address.endswith(f"/{self.dbname}") and stats.in_use]
+        wait_until(lambda: not any(each.in_use for each in pool_stats() if each.address.endswith(f"/{self.dbname}")))
 
 
 def build(framework, host, port, dbname, pool, **options):

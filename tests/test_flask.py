@@ -1,0 +1,207 @@
+"""What is particular to Flask and SQLAlchemy's sessions."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import flask_sqlalchemy
+import flask_sqlalchemy_lite
+import pytest
+import sqlalchemy as sa
+from flask import Flask
+
+from pool_integrations import BoundedPool, ConfigurationError, pool_stats
+from pool_integrations.flask import DatabasePool
+
+from .sites.flask_site import Item, db
+
+pytestmark = pytest.mark.parametrize("framework", ["flask"])
+
+LOCK_TIMEOUT = "current_setting('lock_timeout')"
+
+
+@pytest.fixture
+def url(cluster, dbname):
+    yield cluster.writer.url(dbname).replace("postgresql:", "postgresql+psycopg:")
+
+
+@pytest.mark.parametrize("extension", [flask_sqlalchemy, flask_sqlalchemy_lite])
+@pytest.mark.parametrize("order", ["before", "after", "instead", "before the config", "config changes"])
+def test_any_order_of_set_up(framework, url, dbname, extension, order):
+    app, own_db = Flask("shop"), extension.SQLAlchemy()
+
+    def configure(url):
+        app.config.update(SQLALCHEMY_DATABASE_URI=url, SQLALCHEMY_BINDS={"notes": "sqlite://"})
+        app.config.update(SQLALCHEMY_ENGINES={"default": url, "notes": "sqlite://"}, DATABASE_POOL={"MAX_OPEN": 3})
+
+    if order != "before the config":
+        configure(url + "_other" if order == "config changes" else url)
+    if order == "after":
+        own_db.init_app(app)
+    DatabasePool(db=own_db).init_app(app)
+    configure(url)
+    if order not in ("after", "instead"):
+        own_db.init_app(app)
+    with app.app_context():
+        assert own_db.session.scalar(sa.select(sa.func.current_database())) == dbname
+        [stats] = [each for each in pool_stats() if each.address.endswith(dbname)]
+        assert (stats.max_open, stats.open, stats.in_use) == (3, 1, 0)
+        assert isinstance(own_db.engine.pool, BoundedPool) and not isinstance(own_db.engines["notes"].pool, BoundedPool)
+        own_db.engine.dispose()
+
+
+def test_with_nothing_to_pool_health_is_ok(framework):
+    app = Flask("shop")
+    app.config["SQLALCHEMY_DATABASE_URI"] = "sqlite://"
+    DatabasePool(app, flask_sqlalchemy.SQLAlchemy())
+    assert app.test_client().get("/health/pool").json == {"status": "ok"}
+
+
+def test_psycopg2_is_an_error_that_says_what_to_change(framework):
+    app = Flask("shop")
+    app.config["SQLALCHEMY_DATABASE_URI"] = "postgresql+psycopg2://127.0.0.1/shop"
+    with pytest.raises(ConfigurationError, match=r"postgresql\+psycopg://"):
+        DatabasePool(app, flask_sqlalchemy.SQLAlchemy())
+
+
+def test_an_existing_cap_carries_over(make_site):
+    assert make_site(engine={"pool_size": 2, "max_overflow": 1, "pool_pre_ping": True}).stats().max_open == 3
+
+
+def test_connect_listeners_hold_after_a_pin(make_site):
+    site = make_site(MAX_OPEN=1)
+
+    @sa.event.listens_for(site.engine, "connect")
+    def set_up(driver, record):
+        driver.execute("SET lock_timeout = '4s'")
+        record.info["ready"] = True
+
+    site.get(lambda store: store.sql("SET lock_timeout = '9s'"))
+    assert site.get(lambda store: (store.read(LOCK_TIMEOUT), db.session.connection().info)) == ("4s", {"ready": True})
+
+
+def test_a_listeners_note_of_session_state_goes_with_the_reset(make_site):
+    site = make_site(MAX_OPEN=1)
+
+    def view(store):
+        with site.engine.connect() as connection:
+            if not connection.info.get("is_set"):
+                connection.exec_driver_sql("SET lock_timeout = '9s'")
+                connection.commit()
+                connection.info["is_set"] = True
+            return connection.scalar(sa.text("SHOW lock_timeout"))
+
+    assert [site.get(view), site.get(view)] == ["9s", "9s"]
+
+
+@pytest.mark.parametrize("hook", ["begin", "before_cursor_execute", "checkout"])
+def test_a_listeners_set_local_applies_to_the_read(make_site, hook):
+    site = make_site(MAX_OPEN=1)
+    sql = "SET LOCAL lock_timeout = '9s'"
+    listeners = {
+        "begin": lambda connection: connection.exec_driver_sql(sql),
+        "before_cursor_execute": lambda connection, cursor, *_: cursor.execute(sql),
+        "checkout": lambda driver, *_: driver.execute(sql),
+    }
+    sa.event.listen(site.engine, hook, listeners[hook])
+    assert site.get(lambda store: [store.read(LOCK_TIMEOUT), store.read(LOCK_TIMEOUT)]) == ["9s", "9s"]
+    assert (site.stats().pins, site.stats().in_use) == ({}, 0)
+
+
+@pytest.mark.parametrize("where", ["engine", "session", "server"])
+def test_repeatable_read_keeps_its_snapshot(make_site, admin, dbname, where):
+    if where == "server":
+        admin(f"ALTER DATABASE {dbname} SET default_transaction_isolation = 'repeatable read'")
+    site = make_site(MAX_OPEN=1, engine={"isolation_level": "REPEATABLE READ"} if where == "engine" else {})
+
+    def view(store):
+        if where == "session":
+            db.session.connection(execution_options={"isolation_level": "REPEATABLE READ"})
+        before = store.names()
+        admin("INSERT INTO item (name) VALUES ('meanwhile')")
+        return before, store.names()
+
+    assert site.get(view) == ([], [])
+    if where == "session":
+        assert site.get(lambda store: store.sql("SHOW transaction_isolation")) == [("read committed",)]
+
+
+def test_loans_resume_after_a_commit(make_site):
+    site = make_site()
+    with site.background():
+        db.session.add(item := Item(name="a"))
+        db.session.flush()
+        during = site.stats().in_use
+        db.session.commit()
+        assert (during, item.name, site.stats().in_use) == (1, "a", 0)
+
+
+def test_a_pin_outlives_a_commit_but_not_the_app_context(make_site):
+    site = make_site(MAX_OPEN=2)
+    with site.background() as store:
+        store.sql("SET lock_timeout = '9s'")
+        assert store.read(LOCK_TIMEOUT) == "9s"
+        with site.engine.connect() as beside:
+            assert beside.scalar(sa.text("SHOW lock_timeout")) == "0"
+    assert site.stats().in_use == 0
+
+
+def test_an_external_transaction_rolls_everything_back(make_site, admin):
+    site = make_site(MAX_OPEN=1)
+    with site.background(), site.engine.connect() as connection, connection.begin() as outer:
+        with sa.orm.Session(connection, join_transaction_mode="create_savepoint") as session:
+            session.add(Item(name="a"))
+            session.commit()
+            assert session.scalar(sa.select(Item.name)) == "a"
+        outer.rollback()
+    assert admin("SELECT count(*) FROM item") == [(0,)]
+
+
+def test_a_transaction_begun_in_an_async_view_survives_its_thread(make_site, admin):
+    site = make_site()
+
+    @site.app.post("/async")
+    async def async_view():
+        db.session.add(Item(name="a"))
+        db.session.flush()
+        return "ok"
+
+    site.app.after_request(lambda response: db.session.commit() or response)
+    assert site.request(method="POST", path="/async").status == 200
+    assert admin("SELECT name FROM item") == [("a",)]
+
+
+def test_a_lost_connection_is_reported_as_invalidated(make_site, admin):
+    site = make_site()
+    with site.background() as store:
+        db.session.add(Item(name="a"))
+        db.session.flush()
+        admin("SELECT pg_terminate_backend(%s, 5000)", [store.read("pg_backend_pid()")])
+        with pytest.raises(sa.exc.OperationalError) as caught:
+            store.names()
+        db.session.rollback()
+        assert (caught.value.connection_invalidated, store.names()) == (True, [])
+
+
+def test_a_catch_all_error_handler_does_not_hide_the_503(make_site):
+    site = make_site(MAX_OPEN=1, TIMEOUT=0.2)
+    site.app.errorhandler(Exception)(lambda error: ("oops", 500))
+    with site.engine.connect(), ThreadPoolExecutor() as threads:
+        assert threads.submit(site.request, lambda store: store.names()).result().status == 503
+
+
+def test_engines_share_the_cap_and_only_alike_ones_a_connection(make_site, cluster):
+    look = lambda store: (store.read("pg_backend_pid()"), store.read("'1.5'::json"))  # noqa: E731
+    first = make_site(MAX_OPEN=1).get(look)
+    assert make_site(MAX_OPEN=1).get(look) == first
+    exact = make_site(MAX_OPEN=1, engine={"json_deserializer": lambda text: json.loads(text, parse_float=Decimal)})
+    pid, number = exact.get(look)
+    assert pid != first[0] and type(number) is Decimal
+    assert (exact.stats().open, exact.stats().engines) == (1, 3)
+
+
+def test_a_detached_connection_leaves_the_pool(make_site):
+    site = make_site(MAX_OPEN=1, TIMEOUT=1)
+    with site.engine.connect() as connection:
+        connection.detach()
+        assert connection.scalar(sa.text("SELECT pg_backend_pid()")) != site.get(lambda s: s.read("pg_backend_pid()"))
