@@ -159,10 +159,14 @@ class Route:
         with self._lock:
             self.latest = state
             since, self._trouble_since = self._trouble_since, None
+            previous = self._primary
             if self.role == "writer" and not state.cannot_write:
-                previous, self._primary = self._primary, state
-                if previous is not None and previous.run_id != state.run_id:
-                    self._leave(previous, member)
+                self._primary = state
+        if previous is not None and not state.cannot_write and previous.run_id != state.run_id:
+            self._leave(previous, member)
+        for pool in self.pools.values():
+            if pool is not member.pool:
+                pool.slots.recovered()
         if since is not None:
             logger.info("%s is back after %.1f s", self, time.monotonic() - since)
 
@@ -172,7 +176,8 @@ class Route:
             return
         if old.node != new.session.node:
             self.main.slots.counters.failovers += 1
-        self.retire()
+        # The reader's connections may be on the node that was promoted.
+        self.database.retire()
         new.generation = new.pool.slots.generation
 
     def demand_primary(self) -> None:
@@ -202,8 +207,8 @@ class Route:
                 return
             reason = "the server does not answer" if member.silenced else dial.describe(error)
             for pool in self.pools.values():
-                # A reader is passed over while it is marked, so a lost connection alone does not mark it.
-                if self.role == "writer" or member.silenced:
+                # One lost connection is no outage: the next dial will tell.
+                if member.silenced:
                     pool.slots.failed(reason)
                 pool.slots.generation += 1
             self._warn(reason, always=True)
@@ -242,13 +247,7 @@ class Route:
         # The slots may all be taken by the very first dials.
         while self.latest is None and self.main.slots.failing_since is None and time.monotonic() < now + PROBE_WAIT:
             time.sleep(0.01)
-        now = time.monotonic()
-        ages = [age for pool in self.pools.values() if (age := pool.slots.down_for(now)) is not None]
-        worked_at = max(pool.slots.worked_at for pool in self.pools.values())
-        failed_at = max(pool.slots.failed_at for pool in self.pools.values())
-        if not ages or (self.main.slots.failing_since is None and worked_at > failed_at):
-            return None
-        return min(max(ages), now - worked_at)
+        return self.main.slots.down_for(time.monotonic())
 
     def _probe(self) -> None:
         now = time.monotonic()

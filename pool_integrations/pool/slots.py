@@ -30,6 +30,9 @@ logger = logging.getLogger("pool_integrations")
 # The system's generator is not copied by a fork or a snapshot, so expiries stay spread.
 _jitter = random.SystemRandom()
 
+FORGET_OUTAGE_AFTER = 65.0
+"""Seconds without a failed dial. Longer than the usual gap between health checks."""
+
 Preference = Callable[[Member], bool]
 
 
@@ -196,19 +199,24 @@ class Slots:
                 member.expires_at = began + lifetime
             self.counters.connects += 1
             self.counters.connect_duration += member.idle_since - began
+            self.recovered()
+
+    def recovered(self) -> None:
+        with self._lock:
             self.failing_since = None
             self._serve()
 
     def failed(self, reason: str) -> None:
         """Note that the server cannot be reached. The next successful dial ends it."""
-        self.last_failure, self.failed_at = reason, time.monotonic()
-        if self.failing_since is None:
-            self.failing_since = self.failed_at
+        now = time.monotonic()
+        if self.failing_since is None or now - self.failed_at > FORGET_OUTAGE_AFTER:
+            self.failing_since = now
+        self.last_failure, self.failed_at = reason, now
 
     def down_for(self, now: float) -> float | None:
         """The outage's age. A server that refuses new connections but serves the open ones is not out."""
         since = self.failing_since
-        return None if since is None else now - max(since, self.worked_at)
+        return None if since is None or now - self.failed_at > FORGET_OUTAGE_AFTER else now - max(since, self.worked_at)
 
     def retire(self) -> None:
         """Close every connection: the idle ones now, those on loan when they come back."""

@@ -4,6 +4,7 @@ It plugs into the wrapper's private `pool` property, which subclasses such as Po
 """
 
 import functools
+import time
 from typing import Any
 
 import django.db
@@ -179,10 +180,11 @@ class Pooled(StockWrapper):  # type: ignore[misc]
                 self.connection.close()
 
     def close_if_unusable_or_obsolete(self) -> None:
-        # It is about to be closed for its age, and the stock check would wait for a connection to ping.
-        if self.is_pooled and self.close_at is not None:
-            self.errors_occurred = False
-        super().close_if_unusable_or_obsolete()
+        # With CONN_MAX_AGE 0 it is closed in any case, and the stock checks would first wait for a connection.
+        if self.is_pooled and self.close_at is not None and time.monotonic() >= self.close_at:
+            self.close()
+        else:
+            super().close_if_unusable_or_obsolete()
 
     def close_pool(self) -> None:
         """Before a test database is cloned or dropped. Other aliases, such as mirrors, may be on it too."""
