@@ -17,7 +17,7 @@ from itsdangerous import BadData, Signer
 from ..config import Options
 from ..errors import ConfigurationError
 from ..pool import housekeeping
-from .units import Request
+from .units import Request, strays
 
 logger = logging.getLogger("pool_integrations")
 
@@ -38,7 +38,7 @@ class Demand(NamedTuple):
 
 
 NO_DEMAND = Demand(-math.inf, -math.inf)
-WRITER_ONLY = Demand(math.inf, math.inf)
+WRITER_ONLY = Demand(math.inf, math.inf, "client_unknown")
 
 
 def check_cache(cache: object) -> None:
@@ -166,12 +166,13 @@ class Client:
             demands.append(clients.recall(key))
         if not demands:
             return Demand(unit.started, math.inf, "request_start")
-        return Demand(max(each.since for each in demands), max(each.wrote_at for each in demands))
+        return max(demands)._replace(wrote_at=max(each.wrote_at for each in demands))
 
     def note_write(self, unit: Request) -> str | None:
         """If the request wrote since the last call, tell CACHE, and give the cookie's value."""
         if not has_news(unit):
             return None
+        unit.noted_at = time.monotonic()
         for visit in unit.visits.values():
             visit.needs_cookie = False
         clients = self._clients
@@ -184,10 +185,17 @@ class Client:
 
     def outwait_late_write(self, unit: Request) -> None:
         """A write in a streamed body comes too late for the cookie, so the stream ends once no reader lacks it."""
-        if self.note_write(unit) is not None:
+        if any(visit.needs_cookie for visit in unit.visits.values()) and self.note_write(unit):
             wrote_at = max(visit.writer_at for visit in unit.visits.values())
             time.sleep(max(wrote_at + self._clients.max_lag - time.monotonic(), 0))
 
 
 def has_news(unit: Request) -> bool:
-    return any(visit.needs_cookie for visit in unit.visits.values())
+    # A thread that the view started and waited for is not part of the request, but its writes are the client's.
+    is_suspect = not unit.may_use_reader and strays.wrote_at > unit.noted_at
+    return is_suspect or any(visit.needs_cookie for visit in unit.visits.values())
+
+
+def same_site(of_session_cookie: object) -> str:
+    """The mark must go wherever the session cookie goes, which is taken as a sign that it would."""
+    return "None" if isinstance(of_session_cookie, str) and of_session_cookie.lower() == "none" else "Lax"

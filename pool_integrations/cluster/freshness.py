@@ -16,8 +16,10 @@ RECENT_SAMPLES = 16
 OLDER_SAMPLES = 128
 MAX_REPLICAS = 64
 FLUSHED_WITHIN = 1.0
-"""Seconds in which an asynchronous commit reaches the disk; three times `wal_writer_delay` by default."""
+"""Seconds in which even an asynchronous commit is flushed. Only MAX_LAG relies on it, never a client's own write."""
 
+NUDGE = b"SELECT pg_current_xact_id()"
+"""An idle primary sends no WAL that commits nothing. This commits, and changes no data."""
 _POSITION = f"""SELECT {RUN_ID}, pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0',
     pg_current_snapshot()""".encode()
 _WRITER_LINEAGE = b"""SELECT (pg_control_system()).system_identifier,
@@ -37,6 +39,7 @@ Lineage = tuple[str | None, ...]
 class Sample(NamedTuple):
     at: float
     position: int
+    flushed: int
     run_id: str
     lineage: Lineage
 
@@ -44,12 +47,16 @@ class Sample(NamedTuple):
 @dataclass(slots=True)
 class Replica:
     fresh_as_of: float = -math.inf
+    flushed_as_of: float = -math.inf
     replayed: int = -1
     is_primary: bool = False
     lineage: Lineage = ()
     lag: float | None = None
     probed_at: float = -math.inf
     avoid_until: float = -math.inf
+
+    def meets(self, since: float, lag_bound: float) -> bool:
+        return self.fresh_as_of >= since and max(self.fresh_as_of, self.flushed_as_of - FLUSHED_WITHIN) >= lag_bound
 
 
 class Freshness:
@@ -59,7 +66,7 @@ class Freshness:
         """Newest first. Replaced whole, so that threads need no lock."""
         self.sampled_at = -math.inf
         self.replicas: dict[str, Replica] = {}
-        self._quiet: tuple[object, float, int] = (None, 0.0, 0)
+        self._quiet: tuple[object, int] = (None, 0)
 
     def replica(self, run_id: str) -> Replica:
         if run_id not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
@@ -73,8 +80,12 @@ class Freshness:
             lineage = self.samples[0].lineage
         else:
             [lineage] = writer.ask(_WRITER_LINEAGE, deadline)
-        position = self._last_commit_by((run_id, snapshot), at, int(str(inserted)), int(str(flushed)))
-        samples = [Sample(at, position, str(run_id), lineage), *self.samples]
+        # The insert position is past every commit. While the snapshot stays the same, so is the earlier one.
+        seen, position = self._quiet
+        if seen != (run_id, snapshot):
+            position = int(str(inserted))
+            self._quiet = (run_id, snapshot), position
+        samples = [Sample(at, position, int(str(flushed)), str(run_id), lineage), *self.samples]
         samples.sort(reverse=True)
         if (
             len(samples) > RECENT_SAMPLES + 1
@@ -83,21 +94,6 @@ class Freshness:
             del samples[RECENT_SAMPLES]
         self.samples = tuple(samples[: RECENT_SAMPLES + OLDER_SAMPLES])
         self.sampled_at = samples[0].at
-
-    def _last_commit_by(self, snapshot: object, at: float, inserted: int, flushed: int) -> int:
-        """A position at or after every commit.
-
-        The insert position always is one, but its tail may be WAL that commits nothing, which an idle
-        primary does not send. While the snapshot stays the same nothing has committed, so an earlier
-        position still holds, and soon the flush position does too.
-        """
-        seen, seen_at, position = self._quiet
-        if seen != snapshot:
-            seen_at, position = time.monotonic(), inserted
-        elif at - seen_at > FLUSHED_WITHIN:
-            position = min(position, flushed)
-        self._quiet = snapshot, seen_at, position
-        return position
 
     def probe(self, reader: Member, deadline: float) -> Replica:
         at = time.monotonic()
@@ -124,9 +120,11 @@ class Freshness:
             # A primary is fresh only if it is the writer itself, not a replica that was promoted away.
             if sample.run_id != run_id and (replica.is_primary or sample.lineage != replica.lineage):
                 break
+            if sample.flushed <= replica.replayed:
+                replica.flushed_as_of = max(replica.flushed_as_of, sample.at)
             if sample.run_id == run_id or sample.position <= replica.replayed:
                 replica.fresh_as_of = max(replica.fresh_as_of, sample.at)
                 lag = lag or 0.0
                 break
-            lag = time.monotonic() - sample.at
+            lag = time.monotonic() - sample.at if sample.flushed > replica.replayed else lag or 0.0
         replica.lag = lag

@@ -18,7 +18,7 @@ from ..pool.stats import tally, tally_site
 from .cursor import LogicalServerCursor
 from .route_pool import RoutePool
 from .session import Modes
-from .units import Unit, Visit, current_unit, scope, thread_unit
+from .units import Unit, Visit, current_unit, scope, strays, thread_unit
 
 if TYPE_CHECKING:
     from .database import Database
@@ -128,6 +128,8 @@ class Loans:
         visit.wrote = True
         if self.database.reader is not None and self.database.options.consistency == "session":
             visit.needs_cookie = not self.database.reader.is_off
+            if visit.needs_cookie and self._unit.is_command:
+                strays.wrote_at = time.monotonic()
 
     def pin(self, reason: str) -> psycopg.Connection[Any]:
         """The driver's connection, for use that we cannot watch."""
@@ -172,7 +174,7 @@ class Loans:
             if self._named:
                 self._drop_named(member, held_too=False)
             if member.session.pinned:
-                self._expire() if self._unit.ended and not self.holds_checkout else self._keep(member, "pin")
+                self._keep(member, "pin")
             elif self._named and member in self._named.values():
                 self._keep(member, "cursor")
             elif self.holds_checkout:
@@ -264,9 +266,15 @@ class Loans:
                 self.side, member.holder_id = None, 0
                 pool_of(member).take_back(member)
 
-    def _expire(self) -> None:
-        self.expired_with, self.is_closed = self._unit, True
-        self.let_go()
+    def is_spent(self) -> bool:
+        """Whether a fork or a unit's end has taken the session away. That same unit gets an error instead."""
+        unit = scope.get().unit
+        if self.member is None:
+            return self.expired_with not in (None, unit)
+        process.notice_fork()
+        # Work that outlives its request keeps its pin, but only until another unit comes.
+        is_left_over = self.is_pinned and self._unit.ended and unit is not None and not unit.ended
+        return is_left_over or not self.member.connected
 
     def unit_ended(self, unit: Unit) -> None:
         """A transaction may outlive its request, in a task that the request started; nothing outlives its thread."""
@@ -279,7 +287,9 @@ class Loans:
             if (member := self.member) is None or (self.holds_checkout and not unit.is_thread):
                 return
             if member.pgconn.transaction_status == IDLE:
-                self._expire() if member.session.pinned else self.let_go()
+                if member.session.pinned:
+                    self.expired_with, self.is_closed = self._unit, True
+                self.let_go()
             elif unit.is_thread:
                 self.is_lost = True
                 self.release()

@@ -7,7 +7,6 @@ from psycopg import ConnectionInfo, IsolationLevel, pq
 from psycopg.adapt import AdaptersMap
 
 from .. import process
-from ..pool.member import IDLE
 from .cursor import LogicalCursor, LogicalServerCursor
 from .runner import Runner
 from .units import current_unit
@@ -104,15 +103,11 @@ class LogicalConnection(Runner):
     def _finish(self, how: str) -> None:
         if self.is_closed or self.is_lost:
             self.check_open()
-        if self.member is None and self.side is None:
-            return
         with self._lock:
-            process.notice_fork()
-            if self.side is not None and self.side.pgconn.transaction_status != IDLE:
-                self.settle_side(close_cursors=True)
             if (member := self.member) is None:
                 return
-            if how == "rollback" and not member.session.pinned:
+            process.notice_fork()
+            if how == "rollback":
                 self._uncommitted = None
             try:
                 getattr(member.connection, how)()

@@ -12,10 +12,10 @@ from .. import process
 from ..errors import PoolTimeout
 from ..pool.member import IDLE, Member
 from .clients import NO_DEMAND, Demand
-from .freshness import Freshness, Replica
+from .freshness import NUDGE, Freshness, Replica
 from .route import Route
 from .route_pool import RoutePool
-from .units import Request, Scope, Unit, Visit
+from .units import Request, Scope, Unit, Visit, strays
 
 if TYPE_CHECKING:
     from .database import Database
@@ -42,7 +42,8 @@ class Reader:
         process.bind(self)
 
     def start_afresh(self) -> None:
-        self._sampling = {name: threading.Lock() for name in self.route.pools}
+        # Made on first use: gevent replaces threading.Lock after the fork, and these are held across I/O.
+        self._sampling: dict[str, threading.Lock] = {}
         self._full_until = dict.fromkeys(self.route.pools, 0.0)
         self._impatient_until = self._unknown_until = 0.0
         self._sought_at = time.monotonic()
@@ -102,9 +103,11 @@ class Reader:
         if consistency == "strong":
             return Demand(start, math.inf, "request_start")
         if isinstance(unit, Request) and unit.client is not None:
-            return unit.client.demand(unit)
-        wrote_at = time.time() - (time.monotonic() - visit.writer_at) if visit.wrote else -math.inf
-        return Demand(start, wrote_at, "request_start")
+            demand = unit.client.demand(unit)
+        else:
+            wrote_at = time.time() - (time.monotonic() - visit.writer_at) if visit.wrote else -math.inf
+            demand = Demand(start, wrote_at, "request_start")
+        return Demand(strays.wrote_at, math.inf) if strays.wrote_at > max(start, demand.since) else demand
 
     def _redial(self, pool: RoutePool, now: float) -> None:
         """Probe a lost reader in the background, so that no request pays."""
@@ -150,32 +153,32 @@ class Reader:
                 since, why = seen, "other_replica"
                 if not session.aurora and not self._sample(seen, unit, scope):
                     return "lag_unknown"
-        needed = max(since, now - self.max_lag)
+        bound = now - self.max_lag
         if session.aurora:
-            if replica.fresh_as_of < needed or now - replica.probed_at > REST:
+            if not replica.meets(since, bound) or now - replica.probed_at > REST:
                 replica = self.freshness.probe(member, now + member.pool.silence_limit)
                 member.pool.slots.lag = replica.lag
-        elif replica.fresh_as_of < needed:
-            replica = self._catch_up(member, replica, needed)
-        if replica.fresh_as_of >= needed:
+        elif not replica.meets(since, bound):
+            replica = self._catch_up(member, replica, since, bound)
+        if replica.meets(since, bound):
             return None
-        if replica.lag is None or replica.lag > self.max_lag - 0.001:
+        if replica.lag is None or replica.lag > self.max_lag:
             replica.avoid_until = time.monotonic() + RECHECK_LAG_AFTER
-        return (
-            "lag_unknown" if replica.lag is None else why if since == needed and replica.lag <= self.max_lag else "lag"
-        )
+            return "lag_unknown" if replica.lag is None else "lag"
+        return why if since > bound else "lag"
 
-    def _catch_up(self, member: Member, replica: Replica, needed: float) -> Replica:
+    def _catch_up(self, member: Member, replica: Replica, since: float, bound: float) -> Replica:
         """A healthy standby is milliseconds behind, which is worth one short wait."""
         self.freshness.compare(replica, member.session.run_id)
         began, pause = time.monotonic(), 0.0005
-        while replica.fresh_as_of < needed:
+        while not replica.meets(since, bound):
             replica = self.freshness.probe(member, time.monotonic() + member.pool.silence_limit)
             now = time.monotonic()
-            if replica.fresh_as_of >= needed or replica.lag is None or now < self._impatient_until:
+            if replica.meets(since, bound) or replica.lag is None or now < self._impatient_until:
                 break
             if replica.probed_at - began > CATCH_UP_WAIT:
                 self._impatient_until = now + REST
+                self._nudge(now)
                 break
             time.sleep(pause)
             pause *= 2
@@ -183,6 +186,15 @@ class Reader:
             self._impatient_until = 0.0
         member.pool.slots.lag = replica.lag
         return replica
+
+    def _nudge(self, now: float) -> None:
+        newest, pool = self.freshness.samples[0], self.database.writer.main
+        if newest.position > newest.flushed and (member := self._spare(pool, now)) is not None:
+            try:
+                with contextlib.suppress(psycopg.Error):
+                    member.ask(NUDGE, now + pool.silence_limit)
+            finally:
+                pool.take_back(member)
 
     def _sample(self, needed: float, unit: Unit, scope: Scope) -> bool:
         """See that the writer's position has been sampled since `needed`. Concurrent callers share a probe."""
@@ -192,7 +204,7 @@ class Reader:
         if not required and now - freshness.sampled_at < self.max_lag / 4:
             return True
         pool = writer.pool(scope.pool)
-        limits, lock = pool.slots.limits, self._sampling[pool.slots.name]
+        limits, lock = pool.slots.limits, self._sampling.setdefault(pool.slots.name, threading.Lock())
         deadline = now + (limits.timeout if unit.is_request else limits.background_timeout)
         if not lock.acquire(timeout=QUEUE_WAIT if required else 0):
             return not required

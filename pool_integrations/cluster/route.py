@@ -74,6 +74,7 @@ class Route:
         self._trouble_since: float | None = None
         self._warned_at = -math.inf
         self._knocks = 0
+        self._went_silent = False
         self._probing: Future[None] = Future()
         self._probing.set_result(None)
         self._probed_at = -math.inf
@@ -163,22 +164,24 @@ class Route:
             if self.role == "writer" and not state.cannot_write:
                 self._primary = state
         if previous is not None and not state.cannot_write and previous.run_id != state.run_id:
-            self._leave(previous, member)
+            self._replaced(previous, state, after_trouble=since is not None)
         for pool in self.pools.values():
             if pool is not member.pool:
                 pool.slots.recovered()
         if since is not None:
             logger.info("%s is back after %.1f s", self, time.monotonic() - since)
 
-    def _leave(self, old: session.Session, new: Member) -> None:
-        """The name leads to another primary now, so nothing more may go to the old one."""
-        if self.database.options.proxy:
-            return
-        if old.node != new.session.node:
+    def _replaced(self, old: session.Session, new: session.Session, *, after_trouble: bool) -> None:
+        left = [member for member in self.members() if member.session and member.session.run_id == old.run_id]
+        if left and not after_trouble:
+            return  # The name spreads connections over several writers.
+        for member in left:
+            member.server_is_gone = self._went_silent
+        self._went_silent = False
+        if old.node != new.node:
             self.main.slots.counters.failovers += 1
-        # The reader's connections may be on the node that was promoted.
-        self.database.retire()
-        new.generation = new.pool.slots.generation
+        if self.database.reader is not None:
+            self.database.reader.route.retire()  # Its connections may be on the node that was promoted.
 
     def demand_primary(self) -> None:
         """A write is about to go to a primary: from here on nothing else will do."""
@@ -206,6 +209,7 @@ class Route:
             if member.generation != member.pool.slots.generation or not member.connected:
                 return
             reason = "the server does not answer" if member.silenced else dial.describe(error)
+            self._went_silent = member.silenced
             for pool in self.pools.values():
                 # One lost connection is no outage: the next dial will tell.
                 if member.silenced:

@@ -1,5 +1,6 @@
 """Runs one statement: on the reader if it may, else on the writer, and again only if it provably did nothing."""
 
+import dataclasses
 import sys
 import time
 from collections.abc import Sequence
@@ -24,8 +25,15 @@ MAX_RERUNS = 2
 READ_ONLY_REFUSAL = "25006"
 _NAMING_THE_REPLICA: pipelined.Around = (b"BEGIN READ ONLY", f"SELECT {RUN_ID}".encode()), (b"COMMIT",)
 
+_REFUSED = "refused"
+
 Call = tuple[str, Any, Any, dict[str, Any]]
 """The real cursor's method, the query, its parameters and its keyword options."""
+
+
+def _as_write(statement: Statement) -> Statement:
+    """For a read that the server refused as read-only: something in it writes after all."""
+    return dataclasses.replace(statement, is_read=False, writes=True)
 
 
 class Runner(Loans):
@@ -43,12 +51,16 @@ class Runner(Loans):
         with self._lock:
             if self.is_closed or self.is_lost:
                 self.check_open()
+            if self.member is not None or self.side is not None:
+                process.notice_fork()
             reader, reason = self.database.reader, None
             if reader is not None and statement.is_read:
                 reason = self._objection(reader, cursor, statement, call, unit, current, visit)
                 reason = reason or self._on_reader(reader, cursor, statement, call, unit, current, visit)
                 if reason is None:
                     return
+                if reason == _REFUSED:
+                    statement = _as_write(statement)
             try:
                 self._on_writer(cursor, statement, call, unit, visit, reason)
             finally:
@@ -136,7 +148,7 @@ class Runner(Loans):
             raise
         except psycopg.Error as error:
             reader.failed(member, error)
-            return "reader_error"
+            return _REFUSED if error.sqlstate == READ_ONLY_REFUSAL else "reader_error"
         finally:
             self.settle_side()
 
@@ -155,14 +167,20 @@ class Runner(Loans):
         # Only a standby refuses a hidden write by itself; Aurora's may forward it.
         refuses_writes, proxy = state.in_recovery and not state.aurora, self.database.options.proxy
         around = _NAMING_THE_REPLICA if proxy else None if refuses_writes else pipelined.READ_ONLY
+        member.connection._autocommit = True
         if isinstance(cursor, LogicalServerCursor):
             if not state.in_recovery:
                 return "server_cursor"
-            member.connection._autocommit = self._autocommit
-            cursor.bind(member.connection).execute(call[1], call[2], **call[3])
+            # WITH HOLD needs no transaction, which a nested read's failure or a recovery conflict would end.
+            asked_for, cursor.withhold = cursor.withhold, True
+            try:
+                cursor.bind(member.connection).execute(call[1], call[2], **call[3])
+            except BaseException:
+                cursor.withhold = asked_for
+                cursor.forget()
+                raise
             self.track_named(cursor, member)
         else:
-            member.connection._autocommit = True
             cursor.bind(member.connection, around).execute(call[1], call[2], **call[3])
             cursor.detach_rows()
         now = time.monotonic()
@@ -185,9 +203,6 @@ class Runner(Loans):
         writer = self.database.writer
         deadline: float | None = None
         cut_off: list[psycopg.Error] = []
-        may_precede = True
-        if self.member is not None:
-            process.notice_fork()
         while True:
             member = self.member or self.borrow(unit, visit, deadline)
             state: Session = member.session
@@ -200,18 +215,14 @@ class Runner(Loans):
                 is_plain = self._prepare(member, statement, status, visit)
                 is_read = is_plain and statement.is_read
                 if is_read and status == IDLE and not state.pinned and not cursor.is_named and call[0] == "execute":
-                    is_guarded = (
-                        bool(cut_off)
-                        if self._autocommit
-                        else may_precede and self._is_outside_transaction(cursor, state)
-                    )
+                    is_guarded = bool(cut_off) if self._autocommit else self._is_outside_transaction(cursor, state)
                 is_sent = True
                 self._send(member, cursor, call, is_guarded, statement.is_single and status == IDLE)
-                if not is_read:
+                if not statement.is_read:
                     return
                 # A node that turns read-only says so with its next reply, and may be stale from then on.
                 if (
-                    not is_fresh
+                    not (is_fresh and is_read)
                     or member.pgconn.parameter_status(READ_ONLY_FLAG) == state.read_only_flag
                     or not writer.is_demoted(member)
                 ):
@@ -237,7 +248,7 @@ class Runner(Loans):
                 elif is_guarded and self._autocommit:
                     raise cut_off[0] from None  # It writes after all, and may have done so.
                 elif is_guarded:
-                    may_precede = False
+                    statement = _as_write(statement)
                     continue
                 elif not self._was_refused_by_demotion(member, statement, call, is_fresh, deadline):
                     raise

@@ -97,6 +97,7 @@ class Request(Unit):
     def __init__(self, method: str | None) -> None:
         super().__init__()
         self.may_use_reader = method in SAFE_METHODS
+        self.noted_at = self.started
 
     def view_returned(self) -> None:
         self.keeps_writes = False
@@ -108,6 +109,13 @@ class Request(Unit):
         retry = {} if any(visit.wrote for visit in self.visits.values()) else {"Retry-After": "1"}
         return {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-store", **retry}
 
+
+class _Strays:
+    wrote_at = -math.inf
+    """When this process last wrote outside any request or task. A view may have been waiting for that write."""
+
+
+strays = _Strays()
 
 OVERLOAD_BODY = "The database is busy or unavailable.\n"
 

@@ -9,7 +9,7 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 
 from .. import report
-from ..cluster.clients import COOKIE, Client, Clients, has_news
+from ..cluster.clients import COOKIE, Client, Clients, has_news, same_site
 from ..cluster.streams import AsyncStream, Stream
 from ..cluster.units import OVERLOAD_BODY, Request, scope
 from ..errors import PoolTimeout
@@ -77,9 +77,15 @@ class PoolMiddleware:
         if unit.timed_out and response.status_code == 500:  # The timeout was in a middleware.
             response = _overloaded(unit)
         if cookie and self.clients:
-            seconds, secure = self.clients.mark_seconds, request.is_secure() or settings.SESSION_COOKIE_SECURE
-            domain = settings.SESSION_COOKIE_DOMAIN
-            response.set_cookie(COOKIE, cookie, seconds, domain=domain, secure=secure, httponly=True, samesite="Lax")
+            response.set_cookie(
+                COOKIE,
+                cookie,
+                self.clients.mark_seconds,
+                domain=settings.SESSION_COOKIE_DOMAIN,
+                secure=request.is_secure() or settings.SESSION_COOKIE_SECURE,
+                httponly=True,
+                samesite=same_site(settings.SESSION_COOKIE_SAMESITE),
+            )
         if response.streaming and getattr(response, "file_to_stream", None) is None:
             response.streaming_content = (AsyncStream if response.is_async else Stream)(
                 unit, response.streaming_content

@@ -10,7 +10,7 @@ import flask
 from werkzeug.http import dump_cookie, parse_cookie
 
 from .. import report
-from ..cluster.clients import COOKIE, Client, Clients
+from ..cluster.clients import COOKIE, Client, Clients, same_site
 from ..cluster.streams import Stream
 from ..cluster.units import OVERLOAD_BODY, Request, Task, Unit, scope
 from ..errors import PoolTimeout
@@ -105,16 +105,15 @@ class Wrapper:
         unit.view_returned()
         if unit.client is not None and self.clients is not None and (value := unit.client.note_write(unit)):
             config = self.app.config
-            secure = environ.get("wsgi.url_scheme") == "https" or config["SESSION_COOKIE_SECURE"]
-            domain = config["SESSION_COOKIE_DOMAIN"] or None
             cookie = dump_cookie(
                 COOKIE,
                 value,
                 self.clients.mark_seconds,
-                domain=domain,
-                secure=secure,
+                domain=config["SESSION_COOKIE_DOMAIN"] or None,
+                secure=environ.get("wsgi.url_scheme") == "https" or config["SESSION_COOKIE_SECURE"],
                 httponly=True,
-                samesite="Lax",
+                samesite=same_site(config["SESSION_COOKIE_SAMESITE"]),
+                partitioned=config["SESSION_COOKIE_PARTITIONED"],
             )
             headers = [*headers, ("Set-Cookie", cookie)]
         return start_response(status, headers, *rest)

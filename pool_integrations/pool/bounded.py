@@ -89,7 +89,7 @@ class BoundedPool(Pool):
     @property
     def silence_limit(self) -> float:
         """For how long the server may leave a ping or a knock unanswered."""
-        return min(5.0, self.slots.limits.timeout / 3)
+        return min(max(self.slots.limits.timeout / 3, 1.0), 5.0)
 
     def lend(
         self, now: float, queue_until: float, deadline: float, since: float, prefer: Preference | None = None

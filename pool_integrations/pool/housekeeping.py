@@ -33,7 +33,8 @@ class _Housekeeper:
         self.thread: threading.Thread | None = None
 
     def run(self) -> None:
-        while True:
+        thread = self.thread
+        while self.thread is thread:  # A greenlet outlives a fork.
             time.sleep(TICK)
             for chore, worked in list(self.chores.items()):
                 try:

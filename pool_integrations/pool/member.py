@@ -52,6 +52,8 @@ class Member:
         self.leaked = False
         self.owes_reply = False
         self.silenced = False
+        self.server_is_gone = False
+        """Its server went silent and has been replaced, perhaps behind the same address."""
         # The layer above keeps these: its knowledge of the session, the dial and the borrower.
         self.session: Any = None
         self.asked_for: dict[str, Any] = {}

@@ -53,11 +53,8 @@ def watch(slots: Slots) -> None:
             _watches.pop(member, None)
         elif seen is None or seen.loan != member.lent_at:
             _watches[member] = _Watch(member.lent_at, now, now + FIRST_KNOCK_AFTER)
-        else:
-            with contextlib.suppress(psycopg.Error, AttributeError, ValueError):
-                pgconn = member.driver.pgconn
-                if pgconn.hostaddr:
-                    waiting.setdefault((pgconn.hostaddr.decode(), int(pgconn.port or 5432)), []).append((member, seen))
+        elif address := _address(member):
+            waiting.setdefault(address, []).append((member, seen))
     for address, watched in waiting.items():
         if any(seen.knock_at <= now for _, seen in watched):
             for _, seen in watched:
@@ -66,7 +63,20 @@ def watch(slots: Slots) -> None:
 
 
 def _knock(address: tuple[str, int], watched: list[tuple[Member, _Watch]]) -> None:
-    if is_silent(*address, watched[0][0].pool.silence_limit):
-        for member, seen in watched:
-            if _watches.get(member) is seen and member.lent_at == seen.loan and member.busy:
-                member.cut()
+    pool, began = watched[0][0].pool, time.monotonic()
+    unanswered = is_silent(*address, pool.silence_limit)
+    # A server that is too busy to accept a connection still answers on those that it has.
+    for other in list(pool.slots.members):
+        if other.idle_since > began and other.generation == watched[0][0].generation and _address(other) == address:
+            unanswered = False
+    for member, seen in watched:
+        is_stuck = _watches.get(member) is seen and member.lent_at == seen.loan and member.busy
+        if is_stuck and (unanswered or member.server_is_gone):
+            member.cut()
+
+
+def _address(member: Member) -> tuple[str, int] | None:
+    with contextlib.suppress(psycopg.Error, AttributeError):  # It may be closing in another thread.
+        pgconn = member.driver.pgconn
+        return (pgconn.hostaddr.decode(), int(pgconn.port or 5432)) if pgconn.hostaddr else None
+    return None

@@ -8,17 +8,15 @@ import time
 from typing import Any
 
 import django.db
-from django.db.backends.base.base import NO_DB_ALIAS
+from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.postgresql import base as stock
 from django.db.backends.postgresql.psycopg_any import register_tzloader
 from django.db.backends.signals import connection_created
 from django.db.utils import DatabaseErrorWrapper
 from psycopg.adapt import AdaptersMap
 
-from ... import process
 from ...cluster import Database, LogicalConnection, credentials
 from ...cluster.cursor import ORM
-from ...cluster.units import scope
 from ...errors import PoolTimeout
 from .. import aliases, wiring
 from ..routing import marking
@@ -101,8 +99,6 @@ class Pooled(StockWrapper):  # type: ignore[misc]
         if not self._connects_lazily or database.writer.latest is None:
             database.first_contact()
         connection = LogicalConnection(database, True, (None, None, None), AdaptersMap(conn_params["context"].adapters))
-        if self.settings_dict["OPTIONS"].get("server_side_binding") is not True:
-            connection.own_server_cursor_factory = stock.ServerSideCursor
         self.pool = _Source(connection)
         try:
             super().get_new_connection(conn_params)
@@ -124,19 +120,14 @@ class Pooled(StockWrapper):  # type: ignore[misc]
         if self.is_pooled and self.connection is not None:
             self.connection.pin_reason = None
 
-    def ensure_connection(self) -> None:
+    def close_if_health_check_failed(self) -> None:
+        """Django calls this before each cursor and transaction."""
         connection = self.connection
-        if type(connection) is LogicalConnection and (connection.expired_with or connection.member):
-            self._drop_if_gone(connection)
-        super().ensure_connection()
-
-    def _drop_if_gone(self, connection: Any) -> None:
-        """Start anew after a fork or a unit's end took the session, but never for that same unit."""
-        process.notice_fork()
-        is_inherited = connection.member is not None and not connection.member.connected
-        has_expired = connection.expired_with not in (None, scope.get().unit)
-        if (is_inherited or has_expired) and not self.in_atomic_block:
+        may_be_spent = type(connection) is LogicalConnection and (connection.expired_with or connection.member)
+        if may_be_spent and not self.in_atomic_block and connection.is_spent():
             self.close()
+        if self.health_check_enabled:
+            BaseDatabaseWrapper.close_if_health_check_failed(self)
 
     def _connect_lazily(self) -> None:
         self._connects_lazily = True
@@ -150,6 +141,7 @@ class Pooled(StockWrapper):  # type: ignore[misc]
         return self.autocommit  # type: ignore[no-any-return]
 
     def set_autocommit(self, *args: Any, **kwargs: Any) -> None:
+        self.close_if_health_check_failed()
         if self.connection is None:
             self._connect_lazily()
         super().set_autocommit(*args, **kwargs)
@@ -158,6 +150,7 @@ class Pooled(StockWrapper):  # type: ignore[misc]
         if not self.is_pooled:
             return super()._cursor(name)
         is_routable, self.next_cursor_is_routable = self.next_cursor_is_routable, False
+        self.close_if_health_check_failed()
         self._connect_lazily()
         with self.wrap_database_errors:
             cursor = self.create_cursor(name)
@@ -168,6 +161,8 @@ class Pooled(StockWrapper):  # type: ignore[misc]
     def create_cursor(self, name: str | None = None) -> Any:
         if not name or not self.is_pooled:
             return super().create_cursor(name)
+        binds_on_server = self.settings_dict["OPTIONS"].get("server_side_binding") is True
+        self.connection.own_server_cursor_factory = None if binds_on_server else stock.ServerSideCursor
         cursor = self.connection.cursor(name, scrollable=False, withhold=self.connection.autocommit)
         register_tzloader(self.timezone, cursor)
         return cursor
