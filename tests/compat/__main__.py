@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from . import django_suite, scenarios, sqlalchemy_suite
+from . import django_suite, install, scenarios, sqlalchemy_suite, versions
 from .environments import CACHE
 
 PARTS = {
@@ -10,12 +10,17 @@ PARTS = {
     "sqlalchemy": sqlalchemy_suite.run,
     "apps": scenarios.apps,
     "neighbours": scenarios.neighbours,
+    "oldest": versions.oldest,
+    "newest": versions.newest,
+    "install": install.run,
 }
 
 parser = argparse.ArgumentParser(prog="./dev compat", epilog=f"Environments, downloads and logs are kept in {CACHE}.")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: each)")
 parser.add_argument("--all", action="store_true", help="all of Django's suite, not only its database-heavy labels")
-parser.add_argument("--only", nargs="+", metavar="NAME", help="only these Django labels, apps or neighbours")
+parser.add_argument(
+    "--only", nargs="+", metavar="NAME", help="only these Django labels, apps, neighbours or test files"
+)
 options = parser.parse_args()
 if unknown := [part for part in options.parts if part not in PARTS]:
     parser.error(f"no such part: {', '.join(unknown)}. Choose from {', '.join(PARTS)}")

@@ -9,10 +9,40 @@ from pool_integrations.testing import LocalCluster
 from .environments import Environment, pythons
 from .outcomes import compare
 
-DATABASE_HEAVY = ["backends", "transactions", "transaction_hooks", "select_for_update", "queries", "get_or_create", "delete", "multiple_database", "postgres_tests", "async", "asgi", "handlers", "servers", "test_utils", "basic", "raw_query", "queryset_pickle", "db_utils", "bulk_create", "prefetch_related", "timezones", "schema", "migrations"]
+DATABASE_HEAVY = [
+    "backends",
+    "transactions",
+    "transaction_hooks",
+    "select_for_update",
+    "queries",
+    "get_or_create",
+    "delete",
+    "multiple_database",
+    "postgres_tests",
+    "async",
+    "asgi",
+    "handlers",
+    "servers",
+    "test_utils",
+    "basic",
+    "raw_query",
+    "queryset_pickle",
+    "db_utils",
+    "bulk_create",
+    "prefetch_related",
+    "timezones",
+    "schema",
+    "migrations",
+]
 BY_ENGINE_NAME = ["backends", "transactions", "transaction_hooks", "db_utils"]
 LABELS_AT_ONCE = 40
-ALLOWED = {}
+_NATIVE = "backends.postgresql.tests.Tests."
+ALLOWED = {
+    f"{_NATIVE}test_connect_pool": "expects the native pool to run out, but an idle connection of ours holds nothing",
+    f"{_NATIVE}test_pooling_health_checks": "reads a private attribute of the native pool",
+    f"{_NATIVE}test_pool_check_can_be_overridden": "reads a private attribute of the native pool",
+    f"{_NATIVE}test_pooling_not_support_persistent_connections": "expects the native pool to refuse CONN_MAX_AGE",
+}
 
 
 def django_5(options):
