@@ -35,6 +35,7 @@ def status(request):
     return status
 
 
+@pytest.mark.parametrize("framework", ["django"])
 def test_a_client_stays_on_the_writer_for_max_lag_and_the_margin(routed, cluster, monkeypatch):
     monkeypatch.setattr("pool_integrations.cluster.reader.MARGIN", 0.4)
     wait_for_reader(site := routed(MAX_LAG=0.3))

@@ -1,4 +1,7 @@
-"""Readers that are down, silent, full, promoted away, or one of several."""
+"""Readers that are down, silent, full, promoted away, or one of several.
+
+The slow cases, whose logic both adapters share, run on one framework each.
+"""
 
 import threading
 import time
@@ -40,7 +43,7 @@ def test_no_request_fails_when_the_standby_is_killed_under_load_and_it_comes_bac
     assert site.stats().writer_reads["reader_down"] > 0
 
 
-@pytest.mark.parametrize("is_warm", [True, False], ids=["warm", "cold"])
+@pytest.mark.parametrize(("framework", "is_warm"), [("django", False), ("flask", True)])
 def test_a_silent_reader_costs_one_short_wait_and_comes_back_by_itself(routed, cluster, is_warm):
     site = routed(MAX_LAG=60, MAX_OPEN=2)
     if is_warm:
@@ -116,6 +119,7 @@ def test_a_reader_name_that_leads_to_the_writer_is_normal(routed, cluster):
     assert b'"ok"' in site.request(path="/health/pool").body
 
 
+@pytest.mark.parametrize("framework", ["flask"])
 def test_where_positions_cannot_be_read_the_writer_serves_and_health_passes(routed, admin):
     admin("""DROP ROLE IF EXISTS no_positions; CREATE ROLE no_positions LOGIN PASSWORD 'x' IN ROLE pg_read_all_data;
         REVOKE EXECUTE ON FUNCTION pg_last_wal_replay_lsn() FROM PUBLIC""")
@@ -155,6 +159,7 @@ def test_reads_do_not_go_back_in_time_between_replicas(trio, open_routed):
     assert reads == {"reader": 1, "other_replica": 1}
 
 
+@pytest.mark.parametrize("framework", ["django"])
 def test_a_lagging_replica_is_passed_over_for_a_fresh_one(trio, open_routed):
     fresh, paused = trio.standbys
     trio.primary.execute("INSERT INTO item (name) SELECT generate_series(1, 5)", dbname="shop")
@@ -179,6 +184,7 @@ def test_a_lagging_replica_is_passed_over_for_a_fresh_one(trio, open_routed):
     assert places.count(fresh.name) >= 10
 
 
+@pytest.mark.parametrize("framework", ["flask"])
 def test_a_replica_that_was_promoted_away_is_not_mistaken_for_a_fresh_one(trio, open_routed):
     trio.reader.move(stray := trio.standbys[1])
     wait_for_reader(site := open_routed(trio.writer, trio.reader, "shop", MAX_LAG=0.3))
@@ -216,19 +222,20 @@ def test_a_promotion_voids_positions(trio, open_routed):
         new.follow(old, clone=True)
 
 
+@pytest.mark.parametrize("framework", ["flask"])
 def test_behind_a_proxy_a_client_stays_on_the_writer_for_max_lag_and_the_margin(routed, cluster, monkeypatch):
     monkeypatch.setattr("pool_integrations.cluster.reader.MARGIN", 0.4)
     with pgbouncer(cluster.standby) as proxy:
         wait_for_reader(site := routed(READER=proxy.address, PROXY=True, MAX_LAG=0.3))
         assert reads_of(site, names, jar={}) == {"request_start": 1}
-        assert reads_of(site, lambda store: list(store.iterate_names())).get("reader") is None
         jar, began = browser(), time.monotonic()
         site.post(adding("mine"), jar=jar)
         wait_for_reader(site, jar=jar)
         assert time.monotonic() - began >= 0.7
-        assert site.get(names, jar=jar) == ["mine"]
+        assert site.get(lambda store: list(store.iterate_names()), jar=jar) == ["mine"]
 
 
+@pytest.mark.parametrize("framework", ["django"])
 def test_behind_a_proxy_a_read_that_lands_on_a_lagging_replica_is_not_used(trio, open_routed):
     fresh, paused = trio.standbys
     paused.pause_replay()

@@ -243,6 +243,12 @@ def test_a_lagging_reader_makes_health_degraded(routed, cluster, admin):
     assert site.stats("reader").lag > 0.3
 
 
+def test_a_healthy_standby_takes_the_reads_of_clients_that_have_not_written(site):
+    for jar in (browser(), {}):
+        wait_for_reader(site, jar=jar)
+        assert sum(site.get(on_standby, jar=jar) for _ in range(60)) >= 57
+
+
 def test_an_idle_primary_is_not_lag(routed):
     wait_for_reader(site := routed(MAX_LAG=0.2))
     time.sleep(0.5)
