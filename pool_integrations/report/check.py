@@ -116,12 +116,12 @@ def check(app: App, overrides: Overrides) -> Report:
 
     pools = _running_pools(app)
     by_server = {endpoint.facts.identity: endpoint.facts for endpoint in endpoints if endpoint.facts}
-    ours = {client.application for endpoint in endpoints for client in endpoint.ours}
+    ours = {(client.application, client.dbname) for endpoint in endpoints for client in endpoint.ours}
     labelled = [
         (label, client)
         for server in by_server.values()
         for client in server.clients
-        if client.application in ours and (label := labels.parse(client.application))
+        if (client.application, client.dbname) in ours and (label := labels.parse(client.application))
     ]
     concurrency = os.environ.get("WEB_CONCURRENCY", "").strip()
     seen = Seen(

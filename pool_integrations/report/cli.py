@@ -84,7 +84,7 @@ def run(flags: Mapping[str, Any], app: Callable[[], App], out: TextIO | None = N
                 except CannotCheck as problem:  # Watching a failover is what this is for.
                     screen.show_problem(str(problem))
                     code = COULD_NOT_CHECK
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, BrokenPipeError):
             pass
     return code
 

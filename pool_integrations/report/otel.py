@@ -1,7 +1,7 @@
 """The metrics of this process through OpenTelemetry's API. The app sets up the SDK."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation, get_meter
 
@@ -27,13 +27,11 @@ class Instruments:
             by_name.setdefault(_CONVENTIONAL.get(metric.name, metric.name), []).append(metric)
         for name, metrics in by_name.items():
             first = metrics[0]
-            create = (
-                meter.create_observable_counter
-                if first.kind == "counter"
-                else meter.create_observable_gauge
-                if first.unit == "seconds"
-                else meter.create_observable_up_down_counter
-            )
+            create: Callable[..., object] = meter.create_observable_counter
+            if first.kind == "gauge" and first.unit == "seconds":
+                create = meter.create_observable_gauge
+            elif first.kind == "gauge":  # Connections add up over processes, and lag does not.
+                create = meter.create_observable_up_down_counter
             unit = "s" if first.unit == "seconds" else f"{{{first.unit}}}"
             description = "Connections by state" if first.name in _STATES else first.help
             create(_PREFIX + name, [functools.partial(_observe, metrics)], unit, description)
@@ -61,7 +59,7 @@ def instruments() -> Instruments:
 
 
 def _attributes(pool: PoolTotals) -> dict[str, str]:
-    return {_PREFIX + "pool.name": pool.title}
+    return {_PREFIX + "pool.name": f"{pool.database}/{pool.name}/{pool.role}"}
 
 
 def _observe(metrics: list[Metric], _: CallbackOptions) -> Iterator[Observation]:

@@ -84,8 +84,7 @@ def _text(text: object, style: str = "") -> Text:
 
 def _server(server: Server, brief: bool) -> Iterator[RenderableType]:
     budget = server.budget
-    known = server.facts or server.endpoints[0].host
-    yield Text.assemble((server.role.title(), "bold"), " ", _text(server.address if known else ""))
+    yield Text.assemble((server.role.title(), "bold"), " ", _text(server.address if server.endpoints[0].host else ""))
     if not server.is_proxied:
         yield _bar("at peak", budget.needed, budget.available, "red")
         yield _bar("in a deploy", budget.needed_during_deploy, budget.available, "yellow")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..config import DatabaseOptions
+from ..config import DEFAULT, DatabaseOptions
 from ..sizing.findings import Finding, counted, duration
 from .totals import PoolTotals
 
@@ -44,6 +44,7 @@ READ_REMEDIES = _BY_DESIGN | {
     "transaction": "Reads in a transaction use the writer. Exempt read-only views from ATOMIC_REQUESTS.",
     "pinned": "Pinned requests stay on the writer. Remove what pins them.",
     "request_start": 'Set CACHE for clients that keep no cookies, and use CONSISTENCY "session".',
+    "client_unknown": "CACHE is failing, or cookies are signed with another key. Check the cache and SECRET_KEY.",
     "other_replica": "Requests do not switch replicas. Raise MAX_OPEN, so that their own has a connection free.",
     "lag": "The replica is too far behind. Give it more capacity, or raise MAX_LAG.",
     "lag_unknown": "The replica's lag cannot be measured. Let the role call the WAL or Aurora status functions.",
@@ -67,7 +68,10 @@ def symptoms(
         return
     for pool in pools:
         options = settings.get(pool.database)
-        yield from _trouble(pool, options, ceiling)
+        # An outage is counted on one pool of a server, and holds up them all.
+        siblings = (other for other in pools if (other.database, other.role) == (pool.database, pool.role))
+        had_outage = any(other.recent.outages or other.recent.connect_failures for other in siblings)
+        yield from _trouble(pool, options, ceiling, had_outage)
         yield from _habits(pool)
         if pool.role == "writer":
             yield from _idle_reader(pool, pools)
@@ -75,11 +79,11 @@ def symptoms(
             yield Finding(
                 "reader_lag",
                 "warning",
-                f"The reader of {pool.database} is {duration(pool.lag)} behind, over MAX_LAG ({max_lag:g} s), "
-                "so the writer serves its reads.",
+                f"The reader of database {pool.database!r} is {duration(pool.lag)} behind, over MAX_LAG "
+                f"({max_lag:g} s), so the writer serves its reads.",
                 "Look for a bulk write on the writer, or a long query or too little capacity on the replica.",
             )
-    if not any(_waits(pool) or pool.recent.timeouts or pool.down_for is not None for pool in pools):
+    if not any(_waits(pool) or pool.recent.timeouts or _cannot_connect(pool) for pool in pools):
         yield Finding(
             "not_the_pool",
             "info",
@@ -89,53 +93,76 @@ def symptoms(
         )
 
 
+def _title(pool: PoolTotals) -> str:
+    name = "" if pool.name == DEFAULT else f" {pool.name!r}"
+    return f"the {pool.role} pool{name}" + ("" if pool.database == DEFAULT else f" of database {pool.database!r}")
+
+
+def _cannot_connect(pool: PoolTotals) -> bool:
+    """A pool that nobody has used since an outage does not know that it is over."""
+    return pool.down_for is not None and bool(pool.recent.connect_failures or pool.waiting)
+
+
 def _waits(pool: PoolTotals) -> bool:
     return pool.waiting > 0 or pool.recent.wait_duration >= max(0.1, _NOTABLE * pool.recent.use_duration)
 
 
-def _trouble(pool: PoolTotals, options: DatabaseOptions | None, ceiling: int | None) -> Iterator[Finding]:
-    recent = pool.recent
-    if pool.down_for is not None:
+def _trouble(
+    pool: PoolTotals, options: DatabaseOptions | None, ceiling: int | None, had_outage: bool
+) -> Iterator[Finding]:
+    recent, limits = pool.recent, options.pools.get(pool.name) if options else None
+    leaks = _leaks(pool, limits.leak_after if limits else _STUCK)
+    if _cannot_connect(pool):
         yield Finding(
             "connect_failing",
             "warning",
-            f"{pool.title} has not been able to connect for {duration(pool.down_for)}: {pool.last_failure}",
+            f"Connecting has failed for {duration(pool.down_for or 0)} in {_title(pool)}: {pool.last_failure}",
             "Check the server, and the workers' network path and credentials.",
         )
+    elif _waits(pool) and had_outage and not leaks:
+        yield Finding(
+            "waiting_outage",
+            "warning",
+            f"{_waiting(pool)} The cause is that the server was lost or refused connections, and is back"
+            + (f": {pool.last_failure}" if pool.last_failure else "."),
+            "After a failover nothing needs changing. Otherwise, look in the server's log.",
+        )
     elif _waits(pool):
-        yield _why_waiting(pool, ceiling)
+        yield _why_waiting(pool, leaks, ceiling)
     if recent.timeouts:
-        limits = options and options.pools.get(pool.name)
         yield Finding(
             "timeouts",
             "warning",
-            f"{counted(recent.timeouts, 'caller')} of {pool.title} gave up waiting in the last minute"
+            f"{counted(recent.timeouts, 'caller')} of {_title(pool)} gave up waiting in the last minute"
             + (f" (TIMEOUT is {limits.timeout:g} s)." if limits else "."),
             "Remove the cause of the waiting. A longer TIMEOUT only makes the queue longer.",
         )
-    if sites := _leaks(pool) or list(recent.leak_sites):
+    if sites := leaks or list(recent.leak_sites):
         yield Finding(
             "leak",
             "warning",
-            f"Connections of {pool.title} were held longer than LEAK_AFTER, borrowed at {'; '.join(sites[:3])}. "
+            f"Connections of {_title(pool)} were held longer than LEAK_AFTER, borrowed at {'; '.join(sites[:3])}. "
             f"That has happened {counted(pool.leaks, 'time')}.",
             "End the transaction, or close the connection or cursor, that is opened there.",
         )
 
 
-def _leaks(pool: PoolTotals) -> list[str]:
+def _leaks(pool: PoolTotals, leak_after: float) -> list[str]:
     """Where the loans began that the worker has reported as leaks and that are still out."""
-    held = (held for held in pool.holders if held.site in pool.leak_sites and held.seconds >= _STUCK)
+    held = (held for held in pool.holders if held.site in pool.leak_sites and held.seconds >= leak_after)
     return list(dict.fromkeys(holder.site for holder in held if not holder.active))
 
 
-def _why_waiting(pool: PoolTotals, ceiling: int | None) -> Finding:
-    recent = pool.recent
-    waits = (
-        f"Callers wait for {pool.title}: {pool.waiting:,} now, and {recent.wait_count:,} in the last minute, for "
-        f"{duration(recent.wait_duration)} in all."
+def _waiting(pool: PoolTotals) -> str:
+    return (
+        f"Callers wait for {_title(pool)}: {pool.waiting:,} now, and {pool.recent.wait_count:,} in the last minute, "
+        f"for {duration(pool.recent.wait_duration)} in all."
     )
-    if leaks := _leaks(pool):
+
+
+def _why_waiting(pool: PoolTotals, leaks: list[str], ceiling: int | None) -> Finding:
+    recent, waits = pool.recent, _waiting(pool)
+    if leaks:
         return Finding(
             "waiting_leak",
             "warning",
@@ -176,7 +203,7 @@ def _why_waiting(pool: PoolTotals, ceiling: int | None) -> Finding:
     if ceiling is not None and ceiling <= cap:
         remedy = "The server has no room for a larger MAX_OPEN: add a READER, or use a larger instance."
     else:
-        remedy = "Raise MAX_OPEN." if ceiling is None else f"Raise MAX_OPEN. Up to {ceiling:,} fits."
+        remedy = "Raise MAX_OPEN." if ceiling is None else f"Raise MAX_OPEN. Up to {ceiling:,} fits at peak."
     return Finding(
         "waiting_pool_small",
         "warning",
@@ -192,7 +219,7 @@ def _habits(pool: PoolTotals) -> Iterator[Finding]:
         yield Finding(
             "idle_churn",
             "warning",
-            f"MAX_IDLE closed {closed:,} connections of {pool.title} in the last minute, and opening new ones "
+            f"MAX_IDLE closed {closed:,} connections of {_title(pool)} in the last minute, and opening new ones "
             f"took {duration(pool.recent.connect_duration)}.",
             "Remove MAX_IDLE. MAX_IDLE_TIME already closes what a burst leaves behind.",
         )
@@ -203,7 +230,7 @@ def _habits(pool: PoolTotals) -> Iterator[Finding]:
         yield Finding(
             "pinned",
             "warning" if pins.total() >= max(_ENOUGH, _NOTABLE * pool.loans) else "info",
-            f"{pins.total():,} of {counted(pool.loans, 'loan')} of {pool.title} were kept to the end of their "
+            f"{pins.total():,} of {counted(pool.loans, 'loan')} of {_title(pool)} were kept to the end of their "
             f"request or task: {listed}.",
             " ".join(PIN_REMEDIES[reason] for reason, _ in pins.most_common(3) if reason in PIN_REMEDIES),
         )
@@ -219,7 +246,7 @@ def _habits(pool: PoolTotals) -> Iterator[Finding]:
         yield Finding(
             "duplicate_pools",
             "info",
-            f"One process has built {pool.title} {pool.engines:,} times. The copies share one cap.",
+            f"One process has built {_title(pool)} {pool.engines:,} times. The copies share one cap.",
             "Build the app once for each process, not for each task or request.",
         )
 
@@ -233,7 +260,7 @@ def _idle_reader(writer: PoolTotals, pools: Sequence[PoolTotals]) -> Iterator[Fi
         yield Finding(
             "reader_idle",
             "info" if reason in _BY_DESIGN else "warning",
-            f"The reader of {writer.database} served {served:,} of {served + kept.total():,} reads in the last "
-            f"minute. The rest stayed on the writer: {listed}.",
+            f"The reader of database {writer.database!r} served {served:,} of {served + kept.total():,} reads in "
+            f"the last minute. The rest stayed on the writer: {listed}.",
             READ_REMEDIES.get(reason, "See the routing rules in the manual."),
         )

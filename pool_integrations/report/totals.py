@@ -30,10 +30,6 @@ class PoolTotals(PoolStats):
     def key(self) -> PoolKey:
         return self.service, self.database, self.name, self.role
 
-    @property
-    def title(self) -> str:
-        return f"{self.database}/{self.name}/{self.role}"
-
     def as_dict(self) -> dict[str, Any]:
         return vars(self) | {"holders": [vars(held) for held in self.holders], "recent": vars(self.recent)}
 

@@ -56,6 +56,7 @@ def _fit(server: Server) -> Iterator[Finding]:
         for client in server.others:
             names[client.application or f"unnamed, as {client.user}"] += client.connections
         listed = ", ".join(f"{name} ({count})" for name, count in names.most_common(3))
+        # Someone's psql is what the reserve is for. Half of it gone at peak is not.
         crowded = main.needed + main.others > main.limit - main.reserved + main.spare // 2
         yield Finding(
             "other_applications",

@@ -26,7 +26,7 @@ _CLIENTS = """
            count(*) FILTER (WHERE state = 'active'), count(*) FILTER (WHERE state LIKE 'idle in%')
     FROM pg_catalog.pg_stat_activity
     WHERE coalesce(backend_type, 'client backend') = 'client backend'
-      AND datname IS NOT NULL AND usename IS NOT NULL AND pid <> pg_backend_pid()
+      AND datname IS NOT NULL AND usename IS NOT NULL AND application_name <> 'poolcheck'
     GROUP BY 1, 2, 3"""
 
 
@@ -62,7 +62,9 @@ class Facts:
 def read_facts(connection: psycopg.Connection[Any]) -> Facts:
     names = [*_RESERVES, "max_connections", "idle_session_timeout", "rds.extensions"]
     with connection.cursor(row_factory=tuple_row) as cursor:
-        settings = dict(cursor.execute(_SETTINGS, [names], prepare=False).fetchall())
+        # Under a pool's name, one poolcheck would count another as a worker.
+        cursor.execute("SET application_name = 'poolcheck'")
+        settings: dict[str, str] = dict(cursor.execute(_SETTINGS, [names], prepare=False).fetchall())
         [(identity, is_replica, user, dbname, role_limit, database_limit)] = cursor.execute(_IDENTITY)
         clients = tuple(Client(*row) for row in cursor.execute(_CLIENTS))
     return Facts(

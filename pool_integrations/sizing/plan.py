@@ -28,7 +28,7 @@ class Endpoint:
 
     @property
     def address(self) -> str:
-        return f"{self.host or 'localhost'}:{self.port or 5432}"
+        return f"{self.host}:{self.port or 5432}" if self.host else f"the server{self.port and ' on port '}{self.port}"
 
     @property
     def kind(self) -> str | None:
