@@ -82,7 +82,11 @@ class Load:
     def wait_for_everyone(self):
         """Until each clerk has made a new request that succeeded."""
         now = time.monotonic()
-        wait_until(lambda: sum(at > now for at in list(self.answered_at.values())) == len(self._threads), 20)
+        try:
+            wait_until(lambda: sum(at > now for at in list(self.answered_at.values())) == len(self._threads), 20)
+        except TimeoutError:
+            self._stopping.set()
+            raise AssertionError(f"work has not resumed. The last failures: {self.failures[-3:]}") from None
 
     def first_write_after(self, moment):
         return wait_until(lambda: min((at for at in list(self.acknowledged_at) if at > moment), default=None), 20)
