@@ -18,7 +18,7 @@ from tests.benchmarks.entrants import Failure
 from tests.benchmarks.workloads import WORKLOADS
 
 DBNAME = "postgres"
-PROFILE_SECONDS = 2
+PROFILE_SECONDS = 1
 
 
 def _listed(known):
@@ -107,6 +107,8 @@ def main(argv=None):
     if any("error" in cell and CONTENDERS[name].is_ours for name, cell in cells):
         sys.exit("pool-integrations failed a workload.")
     if arguments.write:
+        if any(str(delay) not in results.get(name, {}) for name, each in WORKLOADS.items() for delay in each.delays):
+            sys.exit(f"--write needs every figure, and {arguments.load} is from part of a run.")
         publish.write_figures(run, ROOT / "docs/performance.md")
         publish.draw_chart(run, ROOT / "docs/benchmark.svg")
 

@@ -30,7 +30,7 @@ class Lane:
     """A running contender and its way to the servers. With a delay, that is through relays of its own."""
 
     def __init__(self, arena, contender, workload):
-        self.stack, self.relays = ExitStack(), []
+        self.contender, self.stack, self.relays = contender, ExitStack(), []
         url, options = self._route(arena, arena.cluster.primary).url(arena.dbname), {}
         if contender.is_ours and workload.consistency:
             options = {"READER": self._route(arena, arena.cluster.standby).address, "CONSISTENCY": workload.consistency}
@@ -101,7 +101,9 @@ class Arena:
         self.lanes.pop(key).stack.close()
 
     def _round(self, lane, workload, earlier):
-        requests = round(earlier[-1]["rate"] * workload.seconds) if earlier else WARM_UP if workload.seconds else 1
+        # Held to four threads, a contender has no queue to build up, so a shorter round does.
+        seconds = workload.seconds / (4 if workload.threads > CONNECTIONS and not lane.contender.capped else 1)
+        requests = round(earlier[-1]["rate"] * seconds) if earlier else WARM_UP if seconds else 1
         is_alone = workload.threads == 1 and not workload.is_cold
         if isinstance(lane.entrant, Worker):
             # The others' turns left it idle: a busy process has warm caches and recently used connections.

@@ -28,17 +28,19 @@ def build(contender, url, options):
         DATABASE_POOL=pool_settings(options),
     )
     django.setup()
-    urls.urlpatterns = [path(name, _as_view(function)) for name, function in _views().items()]
+    views = _views()
+
+    def dispatch(request, name):
+        return HttpResponse(views[name](int(request.META["QUERY_STRING"])))
+
+    # One route, as the time to try many would hide part of the contenders' differences.
+    urls.urlpatterns = [path("<path:name>", dispatch)]
     return WSGIHandler()
 
 
 def set_atomic_requests(is_on):
     """The handler looks this up for each request."""
     connections.settings["default"]["ATOMIC_REQUESTS"] = is_on
-
-
-def _as_view(function):
-    return lambda request: HttpResponse(function(int(request.META["QUERY_STRING"])))
 
 
 def _model(table, **fields):

@@ -13,6 +13,10 @@ from tests.benchmarks.workloads import WORKLOADS
 
 PACKAGES = "Django Flask Flask-SQLAlchemy SQLAlchemy psycopg psycopg-pool django-db-connection-pool django-pg-real-pool"
 CHARTED = ("read-wait-read", "reads-wait-read", "one-read")
+FOOTNOTE = (
+    "PostgreSQL is 1 ms away, and liveness checks are on. "
+    f"Stock Django and persistent connections have no cap, so get at most {CONNECTIONS} threads."
+)
 OUR_COLOUR, PEER_COLOUR, INK = "#1f6feb", "#afb8c1", "#1f2328"
 
 
@@ -57,7 +61,7 @@ def draw_chart(run, path):
         for axes, name in zip(figure.subplots(1, len(CHARTED), sharey=True), CHARTED, strict=True):
             _draw_panel(axes, WORKLOADS[name], run["results"][name]["1"])
         figure.suptitle(f"Requests a second on {CONNECTIONS} connections", weight="bold", size=13)
-        figure.supxlabel("Longer is better. PostgreSQL is 1 ms away, and liveness checks are on.", size=9)
+        figure.supxlabel(FOOTNOTE, size=9)
         figure.savefig(path, metadata={"Date": None})
 
 
@@ -68,7 +72,7 @@ def _draw_panel(axes, workload, cells):
     bars = axes.barh(places, rates, 0.72, color=[OUR_COLOUR if each.is_ours else PEER_COLOUR for each in shown])
     axes.bar_label(bars, [f"{rate:,.0f}" if rate else "failed" for rate in rates], padding=3)
     axes.set_yticks(places, [contender.label for contender in shown])
-    for label, contender in zip(axes.get_yticklabels(), shown, strict=True):
+    for label, contender in zip(axes.get_yticklabels(), shown, strict=False):  # Only the first panel has any.
         label.set(color=INK, weight="bold" if contender.is_ours else "normal")
     title = workload.title if workload.threads > 1 else f"1 thread: {workload.title.lower()}"
     axes.set_title(title.replace(": ", "\n"), loc="left", size=10)

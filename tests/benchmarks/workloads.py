@@ -45,7 +45,8 @@ class Workload:
 
 
 def _routed(name, title, consistency, cookie="theme=dark"):
-    return Workload(f"routed-{name}", f"Routed read, {title}", "routed", consistency=consistency, cookie=cookie)
+    more = {"consistency": consistency, "cookie": cookie, "unchecked_at": ()}
+    return Workload(f"routed-{name}", f"Routed read, {title}", "routed", **more)
 
 
 def _large(name, title, **more):
