@@ -98,7 +98,7 @@ def test_a_full_pool_is_degraded_and_the_probe_does_not_queue(project, cluster, 
 def test_a_thousand_checkouts_wrap_nothing_twice(make_site):
     def layers(store):
         driver = store.driver()
-        return driver.info.backend_pid, len(type(driver.cursor()).__mro__), len(driver._notice_handlers)
+        return driver.info.backend_pid, len(type(driver.cursor()).__mro__), len(driver.cursor_factory.__mro__)
 
     site = make_site(MAX_OPEN=1)
     first = site.get(layers)
