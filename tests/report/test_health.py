@@ -98,14 +98,15 @@ def test_a_full_pool_is_degraded_and_the_probe_does_not_queue(project, cluster, 
 def test_a_thousand_checkouts_wrap_nothing_twice(make_site):
     def layers(store):
         driver = store.driver()
-        return driver.info.backend_pid, len(type(driver.cursor()).__mro__), len(driver.cursor_factory.__mro__)
+        return len(type(driver.cursor()).__mro__), len(driver.cursor_factory.__mro__)
 
     site = make_site(MAX_OPEN=1)
     first = site.get(layers)
     for _ in range(20):
         site.get(lambda store: [store.sql("SELECT 1") for _ in range(50)])
         site.request(path="/health/pool")
-    assert site.stats().loans > 1000 and site.get(layers) == first
+    assert site.stats().loans > 1000 and site.stats().connects <= 2  # Use of the driver costs the first.
+    assert site.get(layers) == first
 
 
 def test_a_lost_writer_is_down_everywhere_but_on_the_live_url(project, cluster):
