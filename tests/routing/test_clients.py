@@ -168,8 +168,9 @@ def test_a_write_in_a_plain_thread_that_the_view_waits_for_is_the_clients_own(si
         return store.names()
 
     jar = browser()
-    assert site.get(view, jar=jar) == ["threaded"]
-    assert site.get(names, jar=jar) == ["threaded"]
+    assert site.get(view, jar=browser()) == ["threaded"]
+    site.post(view, jar=jar)
+    assert site.get(names, jar=jar) == ["threaded"] * 2
 
 
 def test_requests_that_start_together_share_a_position_probe(routed, cluster):

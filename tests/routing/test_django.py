@@ -144,6 +144,21 @@ def test_state_that_an_execute_wrapper_sets_is_there_for_the_read(site, way):
     assert "wrapped" not in (site.get(read, jar=browser()), site.post(read))
 
 
+def test_an_options_request_may_use_the_reader(site):
+    assert reads_of(site, names, "OPTIONS") == {"reader": 1}
+
+
+def test_login_tables_are_read_from_the_writer_by_default(routed, admin):
+    tables = ["django_session", "auth_user", "auth_user_groups", "auth_permission"]
+    admin("".join(f"CREATE TABLE {table} (id int);" for table in tables))
+    apps = ["pool_integrations", "django.contrib.auth", "django.contrib.contenttypes"]
+    with override_settings(INSTALLED_APPS=apps):
+        site = routed(WRITER_TABLES=["shelf"])
+        for table in [*tables, "shelf"]:
+            site.get(lambda _: Item.objects.extra(tables=[table]).exists())  # noqa: B023
+    assert site.stats().writer_reads == {"writer_table": 5}
+
+
 def test_atomic_requests_keep_reads_on_the_writer(routed):
     assert reads_of(routed(alias={"ATOMIC_REQUESTS": True}), names) == {"transaction": 1}
 

@@ -2,8 +2,12 @@
 
 import pytest
 import sqlalchemy as sa
+from flask import Flask
+from flask_sqlalchemy_lite import SQLAlchemy as Lite
 
 from pool_integrations.errors import ConfigurationError
+from pool_integrations.flask import DatabasePool
+from tests.servers import wait_until
 from tests.sites.flask_site import Item, Shelf, db
 
 from .probes import browser, counted, names, on_standby, reads_of, wait_for_reader
@@ -164,3 +168,34 @@ def test_a_testing_app_uses_the_writer(site):
 def test_an_engine_with_its_own_creator_refuses_a_reader(routed, cluster, dbname):
     with pytest.raises(ConfigurationError, match="creator"):
         routed(engine={"creator": lambda: cluster.primary.connect(dbname)})
+
+
+def test_lite_routes_its_default_bind_alone_and_async_views_too(cluster, dbname, admin):
+    app, lite = Flask("lite"), Lite()
+    url = cluster.writer.url(dbname).replace("postgresql", "postgresql+psycopg")
+    app.config["SQLALCHEMY_ENGINES"] = {"default": url, "other": url}
+    app.config["DATABASE_POOL"] = {"READER": cluster.reader.address, "MAX_LAG": 60}
+    pool = DatabasePool(app, lite)
+
+    @app.get("/")
+    async def places():
+        query = sa.select(sa.func.pg_is_in_recovery())
+        return [lite.session.scalar(query, bind_arguments={"bind": engine}) for engine in lite.engines.values()]
+
+    @app.post("/")
+    async def write():
+        lite.session.add(Item(name="mine"))
+        lite.session.commit()
+        return ""
+
+    client = app.test_client()
+    client.set_cookie("theme", "dark")
+    try:
+        wait_until(lambda: client.get("/").json == [True, False])
+        cluster.standby.pause_replay()
+        client.post("/")
+        assert client.get("/").json == [False, False]
+    finally:
+        with app.app_context():
+            for database in pool.databases:
+                database.supersede()
