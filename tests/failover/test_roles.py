@@ -1,6 +1,8 @@
 """Which node is accepted as the writer."""
 
+import contextlib
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,3 +127,31 @@ def test_connections_made_in_one_burst_expire_at_different_times(make_site, late
         request.result()
     left = sorted(member.expires_at - time.monotonic() for member in site.database.writer.members())
     assert 890 < left[0] < left[-1] - 5 < 995
+
+
+@pytest.mark.parametrize("opening", ["savepoint", "SET LOCAL lock_timeout = '1s'", "SELECT pg_advisory_xact_lock(1)"])
+def test_a_transaction_begun_after_the_node_turned_read_only_goes_to_the_new_writer(make_site, cluster, admin, opening):
+    site = make_site()
+    site.post(lambda store: store.add("before"))
+
+    def view(store):
+        with store.transaction(), store.transaction() if opening == "savepoint" else contextlib.nullcontext():
+            if opening != "savepoint":
+                store.sql(opening)
+            store.add("after")
+
+    with read_only(cluster, 0):
+        site.post(view)
+    assert admin("SELECT name FROM item ORDER BY id") == [("before",), ("after",)]
+
+
+def test_a_list_of_hosts_follows_the_primary(open_site, cluster, dbname, admin):
+    nodes = cluster.standby, cluster.primary
+    hosts = {"host": ",".join(node.host for node in nodes), "port": ",".join(str(node.port) for node in nodes)}
+    site = open_site(
+        SimpleNamespace(host=None, port=None), dbname, {}, connect=hosts | {"target_session_attrs": "primary"}
+    )
+    site.post(lambda store: store.add("before"))
+    cluster.failover()
+    site.post(lambda store: store.add("after"))
+    assert admin("SELECT name FROM item ORDER BY id") == [("before",), ("after",)]

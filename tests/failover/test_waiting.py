@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -59,7 +60,7 @@ def test_no_wait_outlasts_the_timeout_when_the_name_look_up_hangs(open_site, clu
         time.sleep(1.5)
         raise OSError("no answer")
 
-    site = open_site(type(cluster.writer).__base__("localhost", cluster.writer.port), dbname, {"TIMEOUT": 0.3})
+    site = open_site(SimpleNamespace(host="localhost", port=cluster.writer.port), dbname, {"TIMEOUT": 0.3})
     with monkeypatch.context() as patch:
         patch.setattr("socket.getaddrinfo", hang)
         reply, waited = timed(lambda: site.request(read))
