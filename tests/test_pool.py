@@ -100,7 +100,7 @@ def test_the_newest_idle_connection_is_reused(make_engine):
 
 
 def test_a_timeout_is_caught_by_every_name_for_it(make_engine):
-    engine = make_engine(max_open=1, pool_timeout=0.05)
+    engine = make_engine(max_open=1, pool_timeout=1)
     with engine.connect(), pytest.raises(PoolTimeout, match="1 of MAX_OPEN 1") as caught:
         engine.connect()
     assert isinstance(caught.value, sa.exc.OperationalError) and isinstance(caught.value, sa.exc.TimeoutError)

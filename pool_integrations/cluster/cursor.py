@@ -51,11 +51,11 @@ class LogicalCursor:
         self.connection = connection
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        self.connection.run(self, "execute", query, params, options)
+        self.connection.run(self, query, params, options, False)
         return self
 
     def executemany(self, query: Any, params_seq: Iterable[Any], **options: Any) -> None:
-        self.connection.run(self, "executemany", query, params_seq, options)
+        self.connection.run(self, query, params_seq, options, True)
 
     def bind(self, driver: psycopg.Connection[Any], around: Around | None = None) -> Any:
         """Make the real cursor for the next statement."""

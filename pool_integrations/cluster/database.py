@@ -1,5 +1,6 @@
 """One alias or bind: its writer, its reader and how their connections are made."""
 
+import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from . import credentials, session
 from .idle_info import IdleInfo
 from .reader import Reader
 from .route import Route
-from .units import Unit, current_unit
+from .units import current_unit
 
 _UTC = {"UTC", "Etc/UTC"}
 
@@ -84,9 +85,9 @@ class Database:
         self.autocommit, self.modes = member.connection.autocommit, member.session.modes
         self.cursor_factory = member.connection.cursor_factory
 
-    def first_contact(self, unit: Unit | None = None) -> session.Session:
+    def first_contact(self) -> session.Session:
         """Borrow once and give back, to show that the writer is there."""
-        member = self.writer.borrow(self.writer.main, unit or current_unit())
+        member = self.writer.borrow(self.writer.main, current_unit(), time.monotonic())
         self.writer.main.take_back(member)
         return member.session  # type: ignore[no-any-return]
 

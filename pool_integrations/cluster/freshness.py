@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..pool.member import Member
+from ..pool.member import Member, Row
 from .session import RUN_ID
 
 RECENT_SAMPLES = 16
@@ -25,8 +25,12 @@ _POSITION = f"""SELECT {RUN_ID}, pg_current_wal_insert_lsn() - '0/0', pg_current
 _WRITER_LINEAGE = b"""SELECT (pg_control_system()).system_identifier,
     ('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8))::bit(32)::int"""
 _REPLAYED = f"SELECT {RUN_ID}, pg_is_in_recovery(), pg_last_wal_replay_lsn() - '0/0'".encode()
-_READER_LINEAGE = b"""SELECT (pg_control_system()).system_identifier, greatest((pg_control_checkpoint()).timeline_id,
-    (pg_control_recovery()).min_recovery_end_timeline, (SELECT received_tli FROM pg_stat_wal_receiver))"""
+_REPLAYED_AND_LINEAGE = (
+    _REPLAYED
+    + b""", (pg_control_system()).system_identifier,
+    greatest((pg_control_checkpoint()).timeline_id, (pg_control_recovery()).min_recovery_end_timeline,
+             (SELECT received_tli FROM pg_stat_wal_receiver))"""
+)
 _AURORA_LAG = f"""SELECT {RUN_ID}, CASE WHEN NOT pg_is_in_recovery() THEN 0 ELSE
     (SELECT max(replica_lag_in_msec / 1000.0
                 + coalesce(greatest(extract(epoch FROM now() - last_update_timestamp), 0), 0))
@@ -95,22 +99,25 @@ class Freshness:
         self.samples = tuple(samples[: RECENT_SAMPLES + OLDER_SAMPLES])
         self.sampled_at = samples[0].at
 
+    def question(self, aurora: bool, *, with_lineage: bool) -> bytes:
+        return _AURORA_LAG if aurora else _REPLAYED_AND_LINEAGE if with_lineage else _REPLAYED
+
     def probe(self, reader: Member, deadline: float) -> Replica:
-        at = time.monotonic()
-        if reader.session.aurora:
-            [(run_id, lag)] = reader.ask(_AURORA_LAG, deadline)
-            replica = self.replica(str(run_id))
-            replica.lag = None if lag is None else float(lag)
-            replica.fresh_as_of = -math.inf if lag is None else at - float(lag)
-        else:
-            [(run_id, in_recovery, replayed)] = reader.ask(_REPLAYED, deadline)
-            replica = self.replica(str(run_id))
-            replica.is_primary = in_recovery != "t"
-            if not replica.is_primary and self.samples and replica.lineage != self.samples[0].lineage:
-                [replica.lineage] = reader.ask(_READER_LINEAGE, deadline)
-            replica.replayed = max(replica.replayed, int(replayed or -1))
-            self.compare(replica, str(run_id))
+        at, session = time.monotonic(), reader.session
+        is_known = bool(self.samples) and self.replica(session.run_id).lineage == self.samples[0].lineage
+        [row] = reader.ask(self.question(session.aurora, with_lineage=not is_known), deadline)
+        return self.digest(row, session.aurora, at)
+
+    def digest(self, answer: Row, aurora: bool, at: float) -> Replica:
+        replica = self.replica(run_id := str(answer[0]))
         replica.probed_at = at
+        if aurora:
+            replica.lag = None if answer[1] is None else float(answer[1])
+            replica.fresh_as_of = -math.inf if replica.lag is None else at - replica.lag
+        else:
+            replica.is_primary, replica.lineage = answer[1] != "t", answer[3:] or replica.lineage
+            replica.replayed = max(replica.replayed, int(answer[2] or -1))
+            self.compare(replica, run_id)
         return replica
 
     def compare(self, replica: Replica, run_id: str) -> None:

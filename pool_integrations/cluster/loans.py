@@ -64,20 +64,23 @@ class Loans:
                 "the connection is lost" if self.is_lost else f"the connection is closed{ended}"
             )
 
-    def borrow(self, unit: Unit, visit: Visit, deadline: float | None = None) -> Member:
+    def borrow_now(self) -> Member:
+        unit = current_unit()
+        return self.borrow(unit, unit.visit(self.database.name), scope.get().pool, time.monotonic())
+
+    def borrow(self, unit: Unit, visit: Visit, pool_name: str, began: float) -> Member:
         writer = self.database.writer
-        name = scope.get().pool
-        pool = writer.pools.get(name) or writer.pool(name)
+        pool = writer.pools.get(pool_name) or writer.pool(pool_name)
         member = self._unpark(visit, pool) if visit.parked else None
         if member is not None:
             self.dress(member)
-        for _ in range(CHECKOUT_ATTEMPTS if member is None else 0):
-            member = writer.borrow(pool, unit, deadline)
-            if self.check_out(member):
-                break
-            member = None
-        if member is None:
-            raise psycopg.OperationalError("a checkout listener refused every connection")
+        refusals = 0
+        while member is None:
+            member = writer.borrow(pool, unit, began)
+            if not self.check_out(member):
+                member, refusals = None, refusals + 1
+                if refusals == CHECKOUT_ATTEMPTS:
+                    raise psycopg.OperationalError("a checkout listener refused every connection")
         self.member, self._unit, self._visit = member, unit, visit
         if self.database.options.lease == "request":
             self.note_pin(member, "lease")
@@ -136,9 +139,7 @@ class Loans:
         with self._lock:
             process.notice_fork()
             self.check_open()
-            unit = current_unit()
-            visit = unit.visit(self.database.name)
-            member = self.member or self.borrow(unit, visit)
+            member, visit = self.member or self.borrow_now(), current_unit().visit(self.database.name)
             self.note_pin(member, reason)
             if reason == "driver":
                 # Handlers, adapters and references to it would all outlive a reset.
@@ -156,9 +157,8 @@ class Loans:
             if (held := self.member or self.side) is not None:
                 yield held.connection
                 return
-            unit = current_unit()
             try:
-                yield self.borrow(unit, unit.visit(self.database.name)).connection
+                yield self.borrow_now().connection
             finally:
                 self.settle()
 

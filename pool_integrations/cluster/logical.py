@@ -9,7 +9,6 @@ from psycopg.adapt import AdaptersMap
 from .. import process
 from .cursor import LogicalCursor, LogicalServerCursor
 from .runner import Runner
-from .units import current_unit
 
 # Set in psycopg's constructor, so its class does not show them.
 _DRIVER_FIELDS = frozenset({"pgconn", "lock", "_pipeline", "_prepared", "_num_transactions", "_tpc"})
@@ -110,7 +109,8 @@ class LogicalConnection(Runner):
             if how == "rollback":
                 self._uncommitted = None
             try:
-                getattr(member.connection, how)()
+                if member.connected or how == "commit":  # A forked child has nothing of its own to undo.
+                    getattr(member.connection, how)()
             except psycopg.Error as error:
                 if member.connection.closed:
                     self.database.writer.lost(member, error)
@@ -126,9 +126,8 @@ class LogicalConnection(Runner):
 
     def check_out_now(self) -> None:
         """Borrow at once and keep the connection until `close`, as a stock pool's checkout does."""
-        unit = current_unit()
         self.holds_checkout = True
-        self.borrow(unit, unit.visit(self.database.name))
+        self.borrow_now()
         self.settle()
 
     def detach(self) -> psycopg.Connection[Any]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast, overload
 
-from .units import Scope, scope
+from .units import Request, Scope, scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -98,16 +98,14 @@ class Override:
     def __call__(self, function: F) -> F:
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             with self:
-                return await function(*args, **kwargs)
+                return _carried_on(await function(*args, **kwargs))
 
         def generator(*args: Any, **kwargs: Any) -> Any:
             return (yield from Carried(self._applied()).iterate(function(*args, **kwargs)))
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             with self:
-                result = function(*args, **kwargs)
-                if inspect.isasyncgen(result):
-                    return Carried(scope.get()).iterate_async(result)
+                result = _carried_on(function(*args, **kwargs))
             # Django's async class-based views are plain functions that return a coroutine.
             return self(_wait_for)(result) if inspect.iscoroutine(result) else result
 
@@ -117,6 +115,19 @@ class Override:
         elif inspect.isgeneratorfunction(function):
             wrapper = generator
         return cast(F, functools.wraps(function)(wrapper))
+
+
+def _carried_on(result: Any) -> Any:
+    """Let the current overrides cover a result that runs its queries later: a generator, a stream or a template."""
+    current = scope.get()
+    if inspect.isgenerator(result):
+        return Carried(current).iterate(result)
+    if inspect.isasyncgen(result):
+        return Carried(current).iterate_async(result)
+    response = result[0] if type(result) is tuple and result else result
+    if isinstance(current.unit, Request) and (inspect.isgenerator(response) or hasattr(type(response), "status_code")):
+        current.unit.body_scope = current.unit.body_scope or current
+    return result
 
 
 async def _wait_for(coroutine: Any) -> Any:

@@ -7,10 +7,12 @@ import time
 from typing import TYPE_CHECKING
 
 import psycopg
+from psycopg import pq
 
 from .. import process
 from ..errors import PoolTimeout
-from ..pool.member import IDLE, Member
+from ..pool.member import IDLE, Member, rows_of
+from .call import Call
 from .clients import NO_DEMAND, Demand
 from .freshness import NUDGE, Freshness, Replica
 from .route import Route
@@ -48,44 +50,44 @@ class Reader:
         self._impatient_until = self._unknown_until = 0.0
         self._sought_at = time.monotonic()
 
-    def objection(self, unit: Unit, scope: Scope, visit: Visit) -> str | None:
+    def objection(self, call: Call) -> str | None:
         """Why this unit's reads stay on the writer now, if they do."""
+        unit, scope, visit = call.unit, call.scope, call.visit
         if scope.wish == "writer":
             return "use_writer"
         if self.is_off or (scope.wish is None and not unit.may_use_reader):
             return "method" if unit.is_request and not self.is_off else "background"
         if visit.parked and any(member.session.pinned for member in visit.parked):
             return "pinned"
-        if visit.writer_at > (scope.since if unit.is_thread else -math.inf):
+        if visit.writer_at > (scope.since if unit.is_command else -math.inf):
             return "used_writer"
         return None
 
-    def lend(self, unit: Unit, scope: Scope, visit: Visit, held: Member | None) -> Member | str:
+    def lend(self, call: Call, held: Member | None) -> Member | str:
         """A fresh enough connection, or the reason for none. `held` is vetted in place of a new loan."""
-        pool = self.route.pool(scope.pool)
-        now = time.monotonic()
+        pool, now = self.route.pool(call.scope.pool), call.began
         if held is None and pool.slots.failing_since is not None and not pool.slots.idle:
             self._redial(pool, now)
             return "reader_down"
         if now < self._unknown_until:
             return "lag_unknown"
-        demand = self._demand(unit, scope, visit)
-        if reason := self.objection(unit, scope, visit):  # CLIENT_KEY may have used the writer.
+        demand = self._demand(call.unit, call.scope, call.visit)
+        if reason := self.objection(call):  # CLIENT_KEY may have used the writer.
             return reason
-        facts = self.database.writer.latest or self.route.latest or self.database.first_contact(unit)
+        facts = self.database.writer.latest or self.route.latest or self.database.first_contact()
         exact = not facts.aurora and not self.database.options.proxy
         if demand.since == math.inf or (not exact and time.time() - demand.wrote_at < self.max_lag + MARGIN):
             return demand.reason
         since = demand.since if exact else -math.inf
-        if not facts.aurora and not self._sample(max(since, now - self.max_lag), unit, scope):
+        if not facts.aurora and not self._sample(max(since, now - self.max_lag), call):
             return "lag_unknown"
 
-        member = held or self._borrow(pool, unit, visit)
+        member = held or self._borrow(pool, call)
         if isinstance(member, str):
             return member
         reason = "reader_error"
         try:
-            reason = self._vet(member, since, demand.reason, unit, scope, visit)
+            reason = self._vet(member, since, demand.reason, call)
         except PoolTimeout:
             raise
         except psycopg.Error as error:
@@ -99,7 +101,7 @@ class Reader:
         consistency = self.database.options.consistency
         if consistency == "eventual":
             return NO_DEMAND
-        start = scope.since if unit.is_thread else unit.started
+        start = scope.since if unit.is_command else unit.started
         if consistency == "strong":
             return Demand(start, math.inf, "request_start")
         if isinstance(unit, Request) and unit.client is not None:
@@ -116,9 +118,14 @@ class Reader:
                 if member := pool.lend(now, now, now, now):
                     pool.take_back(member)
 
-    def _borrow(self, pool: RoutePool, unit: Unit, visit: Visit) -> Member | str:
-        now, name = time.monotonic(), pool.slots.name
-        queue_until = now if now < self._full_until[name] else now + QUEUE_WAIT
+    def _share(self, wait: float, call: Call) -> float:
+        """A wait that is only a try must leave most of the timeout to the writer."""
+        return min(wait, call.unit.patience(self.database.options.limits) / 3)
+
+    def _borrow(self, pool: RoutePool, call: Call) -> Member | str:
+        now, name, visit = time.monotonic(), pool.slots.name, call.visit
+        patience = now + self._share(QUEUE_WAIT + DIAL_WAIT, call)
+        queue_until = now if now < self._full_until[name] else now + min(QUEUE_WAIT, (patience - now) / 2)
         replicas = self.freshness.replicas
 
         def suits(member: Member) -> bool:
@@ -127,9 +134,8 @@ class Reader:
                 return bool(run_id == visit.replica)
             return run_id not in replicas or replicas[run_id].avoid_until < now
 
-        patience = now + QUEUE_WAIT + DIAL_WAIT
         try:
-            member = pool.lend(now, queue_until, patience, unit.started, suits if len(replicas) > 1 else None)
+            member = pool.lend(now, queue_until, patience, call.unit.started, suits if len(replicas) > 1 else None)
         except Exception:  # The pool has noted and logged it.
             return "reader_down"
         if member is not None:
@@ -141,17 +147,19 @@ class Reader:
         self._full_until[name] = time.monotonic() + REST
         return "reader_full"
 
-    def _vet(self, member: Member, since: float, why: str, unit: Unit, scope: Scope, visit: Visit) -> str | None:
-        session, now = member.session, time.monotonic()
+    def _vet(self, member: Member, since: float, why: str, call: Call) -> str | None:
+        session, now, visit = member.session, time.monotonic(), call.visit
         replica = self.freshness.replica(session.run_id)
         if now < replica.avoid_until:
             return "lag" if replica.lag is not None else "lag_unknown"
-        if visit.replica not in (None, session.run_id) and not self.database.options.proxy:
+        if self.database.options.proxy:
+            return None
+        if visit.replica not in (None, session.run_id):
             # The unit may have seen anything that was committed before its last read.
             seen = visit.read_at + (MARGIN if session.aurora else 0)
             if seen > max(since, now - self.max_lag):
                 since, why = seen, "other_replica"
-                if not session.aurora and not self._sample(seen, unit, scope):
+                if not session.aurora and not self._sample(seen, call):
                     return "lag_unknown"
         bound = now - self.max_lag
         if session.aurora:
@@ -166,6 +174,20 @@ class Reader:
             replica.avoid_until = time.monotonic() + RECHECK_LAG_AFTER
             return "lag_unknown" if replica.lag is None else "lag"
         return why if since > bound else "lag"
+
+    def judge_afterwards(self, call: Call, member: Member, probe: pq.abc.PGresult) -> str | None:
+        """Behind a proxy it is known only with the rows which replica gave them."""
+        [row], visit, now = rows_of(probe), call.visit, time.monotonic()
+        replica = self.freshness.digest(row, member.session.aurora, member.lent_at)
+        member.pool.slots.lag = replica.lag
+        if not replica.meets(-math.inf, member.lent_at - self.max_lag):
+            marker = self.freshness.replica(member.session.run_id)
+            marker.avoid_until, marker.lag = now + RECHECK_LAG_AFTER, replica.lag
+            return "lag_unknown" if replica.lag is None else "lag"
+        if visit.replica not in (None, row[0]) and now - visit.read_at < self.max_lag + MARGIN:
+            return "other_replica"
+        visit.replica = row[0]
+        return None
 
     def _catch_up(self, member: Member, replica: Replica, since: float, bound: float) -> Replica:
         """A healthy standby is milliseconds behind, which is worth one short wait."""
@@ -189,33 +211,34 @@ class Reader:
 
     def _nudge(self, now: float) -> None:
         newest, pool = self.freshness.samples[0], self.database.writer.main
-        if newest.position > newest.flushed and (member := self._spare(pool, now)) is not None:
+        if newest.position > newest.flushed and (member := self._spare(pool)) is not None:
             try:
                 with contextlib.suppress(psycopg.Error):
                     member.ask(NUDGE, now + pool.silence_limit)
             finally:
                 pool.take_back(member)
 
-    def _sample(self, needed: float, unit: Unit, scope: Scope) -> bool:
+    def _sample(self, needed: float, call: Call) -> bool:
         """See that the writer's position has been sampled since `needed`. Concurrent callers share a probe."""
         freshness, writer, now = self.freshness, self.database.writer, time.monotonic()
         required = freshness.sampled_at < needed
         # Sampling early gives a steadily lagging replica an older sample to be measured against.
         if not required and now - freshness.sampled_at < self.max_lag / 4:
             return True
-        pool = writer.pool(scope.pool)
-        limits, lock = pool.slots.limits, self._sampling.setdefault(pool.slots.name, threading.Lock())
-        deadline = now + (limits.timeout if unit.is_request else limits.background_timeout)
-        if not lock.acquire(timeout=QUEUE_WAIT if required else 0):
+        pool = writer.pool(call.scope.pool)
+        lock = self._sampling.setdefault(pool.slots.name, threading.Lock())
+        if not lock.acquire(timeout=self._share(QUEUE_WAIT, call) if required else 0):
             return not required
         try:
             if required and freshness.sampled_at >= needed:
                 return True
-            member = writer.borrow(pool, unit, deadline) if required else self._spare(pool, now)
+            member = writer.borrow(pool, call.unit, call.began) if required else self._spare(pool)
             if member is None:
                 return True
             try:
-                freshness.sample(member, time.monotonic() + pool.silence_limit)
+                freshness.sample(
+                    member, min(time.monotonic() + pool.silence_limit, call.deadline(pool.slots.limits) + 0.1)
+                )
             except psycopg.Error as error:
                 self._probe_failed(writer, member, error)
                 return not required
@@ -225,10 +248,11 @@ class Reader:
         finally:
             lock.release()
 
-    def _spare(self, pool: RoutePool, now: float) -> Member | None:
+    def _spare(self, pool: RoutePool) -> Member | None:
+        now = time.monotonic()
         if pool.slots.failing_since is None:
             with contextlib.suppress(psycopg.Error):
-                return pool.lend(now, now, now + DIAL_WAIT, now)
+                return pool.lend(now, now, now + QUEUE_WAIT, now)
         return None
 
     def _probe_failed(self, route: Route, member: Member, error: psycopg.Error) -> str:

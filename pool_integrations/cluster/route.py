@@ -1,10 +1,12 @@
 """The way to one role of a database: its pools, its outages and its recovery."""
 
+import contextlib
 import logging
 import math
 import re
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from ..errors import ConfigurationError
 from ..pool import dial, silence
 from ..pool.member import Member, Silence
 from ..pool.registry import slots_for
+from ..pool.stats import address_of
 from ..values import nearest
 from . import credentials, session
 from .catalog import Catalog
@@ -33,6 +36,7 @@ PROBE_EVERY = 1.0
 PROBE_WAIT = 1.0
 REPEAT_WARNING_AFTER = 10.0
 SHORTEST_PATIENCE = 0.2
+SEARCH_PAUSE = 0.1
 
 # A failed connect carries no SQLSTATE, only the server's words.
 _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|role .* does not exist|permitted to log in")
@@ -61,11 +65,16 @@ class Route:
         self.latest: session.Session | None = None
         """The session of the newest connection, or None if there never was one."""
         self._primary: session.Session | None = None
+        self._former: deque[str] = deque(maxlen=64)
+        self._spreads = False
         self.pools = {
             name: RoutePool(self, slots_for(database.key, limits, database.name, name, role))
             for name, limits in options.pools.items()
         }
         self.main = self.pools[DEFAULT]
+        where = {**database.params, **(options.reader or {} if role == "reader" else {})}
+        for pool in self.pools.values():
+            pool.slots.address = pool.slots.address or address_of(*map(where.get, ("user", "host", "port", "dbname")))
         _pool_names.update(self.pools)
         process.bind(self)
 
@@ -74,7 +83,9 @@ class Route:
         self._trouble_since: float | None = None
         self._warned_at = -math.inf
         self._knocks = 0
-        self._went_silent = False
+        self._timed_out_at = -math.inf
+        self._replica_since: float | None = None
+        self._is_replica = False
         self._probing: Future[None] = Future()
         self._probing.set_result(None)
         self._probed_at = -math.inf
@@ -87,12 +98,10 @@ class Route:
     def is_like(self, other: "Route") -> bool:
         return self.database.options == other.database.options
 
-    def borrow(self, pool: RoutePool, unit: Unit, deadline: float | None = None) -> Member:
+    def borrow(self, pool: RoutePool, unit: Unit, began: float) -> Member:
         """Wait for a connection, through an outage too."""
-        now = began = time.monotonic()
-        slots = pool.slots
-        if deadline is None:
-            deadline = now + (slots.limits.timeout if unit.is_request else slots.limits.background_timeout)
+        now, slots = time.monotonic(), pool.slots
+        deadline = began + unit.patience(slots.limits)
         while True:
             given_up = slots.failing_since is not None and unit.is_request and self._is_long_out(pool, now)
             until = min(deadline, now + max(SHORTEST_PATIENCE, 3 * pool.dial_time)) if given_up else deadline
@@ -107,7 +116,11 @@ class Route:
             if member is not None:
                 return member
             unit.timed_out = True
-            raise pool.timed_out(time.monotonic() - began)
+            timeout, now = pool.timed_out(time.monotonic() - began), time.monotonic()
+            if unit.is_request and now - self._timed_out_at > REPEAT_WARNING_AFTER and slots.failing_since is None:
+                self._timed_out_at = now
+                logger.warning("%s", timeout)
+            raise timeout
 
     def _is_long_out(self, pool: RoutePool, now: float) -> bool:
         slots, timeout = pool.slots, pool.slots.limits.timeout
@@ -157,6 +170,12 @@ class Route:
             raise error
         if self.role == "writer":
             self.database.remember(member)
+            self._is_replica = self._is_replica and state.cannot_write
+            if state.cannot_write and not self.points_at_replicas:
+                # A stale name or a replica on purpose? The longer it lasts, the less often we look again.
+                now = time.monotonic()
+                self._replica_since = self._replica_since or now
+                member.expires_at = now + max(1.0, (now - self._replica_since) / 10)
         with self._lock:
             self.latest = state
             since, self._trouble_since = self._trouble_since, None
@@ -164,30 +183,63 @@ class Route:
             if self.role == "writer" and not state.cannot_write:
                 self._primary = state
         if previous is not None and not state.cannot_write and previous.run_id != state.run_id:
-            self._replaced(previous, state, after_trouble=since is not None)
+            self._replaced(previous, member)
         for pool in self.pools.values():
             if pool is not member.pool:
                 pool.slots.recovered()
         if since is not None:
             logger.info("%s is back after %.1f s", self, time.monotonic() - since)
 
-    def _replaced(self, old: session.Session, new: session.Session, *, after_trouble: bool) -> None:
-        left = [member for member in self.members() if member.session and member.session.run_id == old.run_id]
-        if left and not after_trouble:
-            return  # The name spreads connections over several writers.
-        for member in left:
-            member.server_is_gone = self._went_silent
-        self._went_silent = False
-        if old.node != new.node:
+    def _replaced(self, old: session.Session, new: Member) -> None:
+        """The name leads to another primary now, so nothing more may go to the old one."""
+        # A name that comes back to an earlier one spreads over several writers, as Aurora Limitless does.
+        self._spreads = self._spreads or new.session.run_id in self._former
+        self._former.append(old.run_id)
+        if self._spreads:
+            return
+        if old.node != new.session.node:
             self.main.slots.counters.failovers += 1
-        if self.database.reader is not None:
-            self.database.reader.route.retire()  # Its connections may be on the node that was promoted.
+        for route in self.database.routes:  # The reader's connections may be on the node that was promoted.
+            route.retire()
+        new.generation = new.pool.slots.generation
 
     def demand_primary(self) -> None:
         """A write is about to go to a primary: from here on nothing else will do."""
+        if self.points_at_replicas:
+            return
         self.needs_primary = True
         if any(other.connected and other.session and other.session.cannot_write for other in self.members()):
             self.retire()
+
+    def may_find_primary(self, member: Member, began: float) -> bool:
+        """After a refused write. Where no primary was ever needed, the search is made once, for TIMEOUT."""
+        if self.needs_primary or not member.session.cannot_write:
+            return True
+        if self._is_replica or self.points_at_replicas:
+            return False
+        time.sleep(SEARCH_PAUSE)
+        left = began + member.pool.slots.limits.timeout - time.monotonic()
+        self._is_replica = left < SEARCH_PAUSE + 3 * member.pool.dial_time
+        return not self._is_replica
+
+    def has_replaced(self, member: Member) -> bool:
+        """Whether another primary now answers at the address of a connection whose statement is stuck."""
+        state: session.Session | None = member.session
+        if (
+            self.role != "writer"
+            or self.database.options.proxy
+            or self._spreads
+            or state is None
+            or self._primary is None
+        ):
+            return False
+        now, pool, had = time.monotonic(), member.pool, set(member.pool.slots.members)
+        if self._primary.run_id == state.run_id:
+            with contextlib.suppress(Exception):  # The pool has noted and logged it.
+                if other := pool.lend(now, now, now + 2 * pool.silence_limit, now):
+                    pool.slots.release(other) if other in had else pool.slots.discard(other)
+        primary = self._primary
+        return primary is not None and primary.run_id != state.run_id and primary.address == state.address
 
     def members(self) -> list[Member]:
         return [member for pool in self.pools.values() for member in list(pool.slots.members)]
@@ -209,7 +261,8 @@ class Route:
             if member.generation != member.pool.slots.generation or not member.connected:
                 return
             reason = "the server does not answer" if member.silenced else dial.describe(error)
-            self._went_silent = member.silenced
+            self._replica_since, self._spreads = None, False
+            self._former.clear()
             for pool in self.pools.values():
                 # One lost connection is no outage: the next dial will tell.
                 if member.silenced:

@@ -1,5 +1,6 @@
 """A BoundedPool that lends to logical connections: it dials its route's host, and cleans up after loans."""
 
+import math
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,10 @@ class RoutePool(BoundedPool):
     def silence_limit(self) -> float:
         return READER_SILENCE if self.route.role == "reader" else super().silence_limit
 
+    @property
+    def dial_patience(self) -> float:
+        return max(0.5, 4 * self.dial_time) if self.dial_time else 1.0
+
     def adjust(self, member: Member, params: dict[str, Any]) -> Any:
         asked_for = {key: value for key, value in params.items() if key != "context"}
         if (adopted := self._handed_down.pop(member, None)) is not None:
@@ -69,11 +74,16 @@ class RoutePool(BoundedPool):
             member.connection.autocommit = False
             member.connection.isolation_level = member.connection.read_only = member.connection.deferrable = None
             self._handed_down[member], member.record = member.connection, None
+        else:
+            member.expires_at = math.inf
         super().open(member)
         self.route.admit(member, time.monotonic() + max(self.slots.limits.timeout, 5.0))
 
     def dial_failed(self, error: BaseException) -> None:
         self.route.dial_failed(self, error)
+
+    def has_replaced(self, member: Member) -> bool:
+        return self.route.has_replaced(member)
 
     def server_lost(self, member: Member, error: BaseException) -> None:
         self.route.lost(member, error)

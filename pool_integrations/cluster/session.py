@@ -34,6 +34,7 @@ class Session:
     run_id: str
     """Names one run of one server."""
     node: str
+    address: tuple[str, int] | None
     in_recovery: bool
     cannot_write: bool
     read_committed: bool
@@ -60,6 +61,7 @@ def set_up(member: Member, settings: list[tuple[str, str]], deadline: float, *, 
     return Session(
         run_id=str(run_id),
         node=str(node),
+        address=member.address,
         in_recovery=in_recovery,
         cannot_write=cannot_write,
         read_committed=read_committed,

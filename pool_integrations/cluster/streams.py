@@ -12,7 +12,7 @@ from .units import Request, Scope
 
 class _Body:
     def __init__(self, unit: Request, chunks: Any) -> None:
-        self._unit, self._chunks, self._carried = unit, chunks, Carried(Scope(unit))
+        self._unit, self._chunks, self._carried = unit, chunks, Carried(unit.body_scope or Scope(unit))
 
     def close(self) -> None:
         try:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .. import process
-from ..config import DEFAULT
+from ..config import DEFAULT, Limits
 
 if TYPE_CHECKING:
     from ..pool.member import Member
@@ -51,7 +51,7 @@ class Visit:
 class Unit:
     is_request = is_thread = False
     is_command = True
-    """A first failed connect is an error at once, since a person is waiting."""
+    """A thread or an app context, which may run one command or many jobs."""
     may_use_reader = keeps_writes = ended = timed_out = False
     client: "Client | None" = None
     holders: "weakref.WeakSet[Holder] | None" = None
@@ -62,6 +62,9 @@ class Unit:
 
     def visit(self, database: str) -> Visit:
         return self.visits.get(database) or self.visits.setdefault(database, Visit())
+
+    def patience(self, limits: Limits) -> float:
+        return limits.timeout if self.is_request else limits.background_timeout
 
     def hold(self, holder: Holder) -> None:
         if self.holders is None:
@@ -93,6 +96,8 @@ class Task(Unit):
 class Request(Unit):
     is_request = keeps_writes = True
     is_command = False
+    body_scope: "Scope | None" = None
+    """The overrides of a view whose response does its queries after the view has returned."""
 
     def __init__(self, method: str | None) -> None:
         super().__init__()
@@ -126,7 +131,7 @@ class Scope(NamedTuple):
     """"writer" or "reader", under `use_writer` and `use_reader`."""
     pool: str = DEFAULT
     since: float = -math.inf
-    """When the outermost `use_reader` began, which stands in for a thread's missing start."""
+    """When the outermost `use_reader` began, which stands in for the start of a job inside a command."""
 
 
 scope: ContextVar[Scope] = ContextVar("pool_integrations.scope", default=Scope())  # noqa: B039

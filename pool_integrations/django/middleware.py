@@ -1,6 +1,5 @@
 """Makes each request a unit of work, and answers the health URLs ahead of everything else."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,6 @@ from ..cluster.units import OVERLOAD_BODY, Request, scope
 from ..errors import PoolTimeout
 from ..report.urls import HealthUrls
 from . import wiring
-
-logger = logging.getLogger("pool_integrations")
 
 
 class PoolMiddleware:
@@ -95,11 +92,15 @@ class PoolMiddleware:
         report.request_finished()
         return response
 
+    def process_template_response(self, request: HttpRequest, response: Any) -> Any:
+        if isinstance(unit := scope.get().unit, Request) and unit.body_scope is not None:
+            scope.set(unit.body_scope)
+        return response
+
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         unit = scope.get().unit
         if not isinstance(exception, PoolTimeout) or not isinstance(unit, Request):
             return None
-        logger.warning("answering 503: %s", exception)
         return _overloaded(unit)
 
     def _health(self, request: HttpRequest) -> HttpResponse:

@@ -1,7 +1,6 @@
 """Makes each request and app context a unit of work, and answers the health URLs ahead of the app."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import Any
@@ -15,8 +14,6 @@ from ..cluster.streams import Stream
 from ..cluster.units import OVERLOAD_BODY, Request, Task, Unit, scope
 from ..errors import PoolTimeout
 from ..report.urls import HealthUrls
-
-logger = logging.getLogger("pool_integrations")
 
 _OWN_UNIT = "_pool_integrations_unit"
 
@@ -136,10 +133,9 @@ def _answering_timeouts(stock: Callable[[Exception], Any]) -> Callable[[Exceptio
     def handle_user_exception(error: Exception) -> Any:
         try:
             return stock(error)
-        except PoolTimeout as timeout:
+        except PoolTimeout:
             if not isinstance(unit := scope.get().unit, Request):
                 raise
-            logger.warning("answering 503: %s", timeout)
             return OVERLOAD_BODY, 503, unit.overload_headers()
 
     return handle_user_exception

@@ -1,6 +1,7 @@
 """BoundedPool: a SQLAlchemy pool with a hard cap, a fair queue and deadlines."""
 
 import copy
+import math
 import sys
 import time
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from .member import IDLE, Member, Silence
 from .registry import slots_for
 from .sites import call_site
 from .slots import Preference, Slots
+from .stats import address_of
 
 PING_AFTER = 1.0
 REDIAL_PAUSE = 0.05
@@ -91,6 +93,11 @@ class BoundedPool(Pool):
         """For how long the server may leave a ping or a knock unanswered."""
         return min(max(self.slots.limits.timeout / 3, 1.0), 5.0)
 
+    @property
+    def dial_patience(self) -> float:
+        """For how long a caller waits on its first dial before it tries another slot."""
+        return math.inf
+
     def lend(
         self, now: float, queue_until: float, deadline: float, since: float, prefer: Preference | None = None
     ) -> Member | None:
@@ -111,9 +118,13 @@ class BoundedPool(Pool):
                     break
                 continue
             if not usable or member.pool is not self:
-                if not self._fill(member, deadline):
+                until = deadline if member.is_probe else min(deadline, now + self.dial_patience)
+                is_filled, now = self._fill(member, until), time.monotonic()
+                if not is_filled and now >= deadline:
                     break
-                now = time.monotonic()
+                if not is_filled:  # It may hang for seconds, while a probe would find that the name has moved.
+                    slots.failed("a connection attempt has had no answer yet")
+                    continue
             member.lent_at = now
             return member
         return None
@@ -154,7 +165,7 @@ class BoundedPool(Pool):
         return True
 
     def _dial(self, member: Member) -> None:
-        slots = self.slots
+        slots, began = self.slots, time.monotonic()
         try:
             housekeeping.ensure_running()
             if slots.failing_since is not None:
@@ -163,12 +174,14 @@ class BoundedPool(Pool):
             self.open(member)
             self.dial_time = time.monotonic() - began
             info = member.connection.info
-            slots.address = f"{info.user}@{info.host}:{info.port}/{info.dbname}"
+            slots.address = address_of(info.user, info.host, info.port, info.dbname)
             slots.dialled(member, began)
         except BaseException as error:
             try:
                 slots.counters.connect_failures += 1
-                self.dial_failed(error)
+                # A dial that hung since before a later one succeeded is old news.
+                if slots.dialled_at < began or not isinstance(error, psycopg.errors.ConnectionTimeout | Silence):
+                    self.dial_failed(error)
             finally:
                 slots.discard(member)
             raise
@@ -192,12 +205,17 @@ class BoundedPool(Pool):
     def dial_failed(self, error: BaseException) -> None:
         self.slots.failed(dial.describe(error))
 
+    def has_replaced(self, member: Member) -> bool:
+        """Whether it is known that a stuck connection's address has come to lead to another server."""
+        return False
+
     def may_adopt(self, member: Member) -> bool:
         """Whether another engine's idle connection is as good as a new one of this pool's."""
         return False
 
     def adjust(self, member: Member, params: dict[str, Any]) -> Any:
         """Complete the parameters of a dial, in place. Returning a connection replaces the dial."""
+        params.setdefault("connect_timeout", max(round(self.silence_limit), 2))
         for key, value in dial.NETWORK_DEFAULTS.items():
             params.setdefault(key, value)
 

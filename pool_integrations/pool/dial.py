@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import Any
 
 NETWORK_DEFAULTS: dict[str, Any] = {
-    "connect_timeout": 5,
     "keepalives": 1,
     "keepalives_idle": 10,
     "keepalives_interval": 2,

@@ -29,6 +29,11 @@ GOODBYE_WAIT = 0.1
 Row = tuple[str | None, ...]
 
 
+def rows_of(result: pq.abc.PGresult) -> list[Row]:
+    cells = [[result.get_value(row, column) for column in range(result.nfields)] for row in range(result.ntuples)]
+    return [tuple(None if cell is None else cell.decode(errors="replace") for cell in row) for row in cells]
+
+
 class Silence(psycopg.OperationalError):
     """The server did not answer in time."""
 
@@ -44,6 +49,7 @@ class Member:
         self.generation = generation
         self.record: Any = None
         self.connected = False
+        self.host_name = ""
         self.expires_at = math.inf
         self.idle_since = 0.0
         self.lent_at = 0.0
@@ -52,8 +58,8 @@ class Member:
         self.leaked = False
         self.owes_reply = False
         self.silenced = False
-        self.server_is_gone = False
-        """Its server went silent and has been replaced, perhaps behind the same address."""
+        self.is_probe = False
+        """Whether this slot is the one that dials during an outage."""
         # The layer above keeps these: its knowledge of the session, the dial and the borrower.
         self.session: Any = None
         self.asked_for: dict[str, Any] = {}
@@ -63,6 +69,7 @@ class Member:
     def attach(self, connection: psycopg.Connection[Any]) -> None:
         self.connection = connection
         self.pgconn = connection.pgconn
+        self.host_name = connection.info.host
         self._poller = select.poll()
         self._poller.register(connection.fileno(), select.POLLIN)
         self.connected = True
@@ -107,9 +114,7 @@ class Member:
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result)
-        last = results[-1]
-        cells = [[last.get_value(row, column) for column in range(last.nfields)] for row in range(last.ntuples)]
-        return [tuple(None if cell is None else cell.decode(errors="replace") for cell in row) for row in cells]
+        return rows_of(results[-1])
 
     def _wait(self, poller: "select.poll", deadline: float) -> None:
         if not poller.poll(max(deadline - time.monotonic(), 0.001) * 1000):
@@ -124,6 +129,13 @@ class Member:
     def busy(self) -> bool:
         driver = self.driver
         return driver is not None and driver.pgconn.transaction_status == ACTIVE
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        with contextlib.suppress(psycopg.Error, AttributeError):  # It may be closing in another thread.
+            pgconn = self.driver.pgconn
+            return (pgconn.hostaddr.decode(), int(pgconn.port or 5432)) if pgconn.hostaddr else None
+        return None
 
     def cut(self) -> None:
         """From another thread: make the statement in flight fail as on a lost connection."""

@@ -3,15 +3,14 @@
 Keepalives find a dead host. They miss a frozen server, and a relay that still acknowledges packets.
 """
 
-import contextlib
+import select
 import socket
 import struct
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import psycopg
 
 from .member import Member
 from .slots import Slots
@@ -20,13 +19,26 @@ from .slots import Slots
 _KNOCK = struct.pack("!ii", 8, 80877104)
 FIRST_KNOCK_AFTER = 0.5
 LONGEST_PAUSE = 5.0
+LATE_AFTER = 0.2
 
 
-def is_silent(host: str, port: int, patience: float) -> bool:
-    """Whether nothing at all comes back in time. A refusal is an answer."""
+def is_silent(host: str, port: int, patience: float, meanwhile: Callable[[], bool] | None = None) -> bool:
+    """Whether nothing at all comes back in time. A refusal is an answer.
+
+    `meanwhile` is asked again and again once the answer is late, and ends the wait by returning true.
+    """
+    deadline = time.monotonic() + patience
     try:
         with socket.create_connection((host, port), timeout=patience) as door:
             door.sendall(_KNOCK)
+            answer = select.poll()
+            answer.register(door, select.POLLIN)
+            pause, is_last_look = LATE_AFTER if meanwhile else patience, False
+            while not answer.poll(max(min(pause, deadline - time.monotonic()), 0) * 1000):
+                if is_last_look or meanwhile is None or time.monotonic() >= deadline:
+                    return True
+                is_last_look = meanwhile()
+                pause = LATE_AFTER / 2 if is_last_look else 0
             door.recv(1)
     except OSError as error:
         return isinstance(error, TimeoutError)
@@ -53,7 +65,7 @@ def watch(slots: Slots) -> None:
             _watches.pop(member, None)
         elif seen is None or seen.loan != member.lent_at:
             _watches[member] = _Watch(member.lent_at, now, now + FIRST_KNOCK_AFTER)
-        elif address := _address(member):
+        elif address := member.address:
             waiting.setdefault(address, []).append((member, seen))
     for address, watched in waiting.items():
         if any(seen.knock_at <= now for _, seen in watched):
@@ -64,19 +76,15 @@ def watch(slots: Slots) -> None:
 
 def _knock(address: tuple[str, int], watched: list[tuple[Member, _Watch]]) -> None:
     pool, began = watched[0][0].pool, time.monotonic()
-    unanswered = is_silent(*address, pool.silence_limit)
+    name = watched[0][0].host_name or address[0]
+    # If a later knock at the name is answered first, the name has moved on, and there is no need to wait.
+    unanswered = is_silent(*address, pool.silence_limit, lambda: not is_silent(name, address[1], LATE_AFTER / 2))
     # A server that is too busy to accept a connection still answers on those that it has.
     for other in list(pool.slots.members):
-        if other.idle_since > began and other.generation == watched[0][0].generation and _address(other) == address:
+        if other.idle_since > began and other.generation == watched[0][0].generation and other.address == address:
             unanswered = False
     for member, seen in watched:
-        is_stuck = _watches.get(member) is seen and member.lent_at == seen.loan and member.busy
-        if is_stuck and (unanswered or member.server_is_gone):
+        is_overdue = time.monotonic() - seen.busy_since > pool.silence_limit
+        is_lost = unanswered or (is_overdue and pool.has_replaced(member))
+        if is_lost and _watches.get(member) is seen and member.lent_at == seen.loan and member.busy:
             member.cut()
-
-
-def _address(member: Member) -> tuple[str, int] | None:
-    with contextlib.suppress(psycopg.Error, AttributeError):  # It may be closing in another thread.
-        pgconn = member.driver.pgconn
-        return (pgconn.hostaddr.decode(), int(pgconn.port or 5432)) if pgconn.hostaddr else None
-    return None

@@ -60,7 +60,7 @@ class Slots:
         self.idle: list[Member] = []
         self.counters = Counters()
         self.lag: float | None = None
-        self.worked_at = 0.0
+        self.worked_at = self.dialled_at = 0.0
         self.failing_since: float | None = None
         """While set, only one caller at a time gets a slot to dial."""
         self.failed_at = 0.0
@@ -114,10 +114,11 @@ class Slots:
             if fit:
                 idle.remove(fit[0])
                 return fit[0]
-        if self.failing_since is not None and not all(member.connected for member in list(self.members)):
+        if self.failing_since is not None and any(member.is_probe for member in list(self.members)):
             return None
         if len(self.members) < self.limits.max_open:
             self.members.add(member := Member(pool, self.generation))
+            member.is_probe = self.failing_since is not None
             return member
         # Another engine's connection: the caller closes it and dials in its slot.
         return idle.pop(0) if idle else None
@@ -194,9 +195,10 @@ class Slots:
     def dialled(self, member: Member, began: float) -> None:
         lifetime = self.limits.max_lifetime * _jitter.uniform(0.9, 1.0)
         with self._lock:
-            self.worked_at = member.idle_since = time.monotonic()
+            self.worked_at = self.dialled_at = member.idle_since = time.monotonic()
+            member.is_probe = False
             if lifetime:
-                member.expires_at = began + lifetime
+                member.expires_at = min(member.expires_at, began + lifetime)
             self.counters.connects += 1
             self.counters.connect_duration += member.idle_since - began
             self.recovered()

@@ -83,6 +83,10 @@ class PoolStats(Counters):
     """How many engines were built on this pool."""
 
 
+def address_of(user: object, host: object, port: object, dbname: object) -> str:
+    return f"{user or ''}@{host or ''}:{port or 5432}/{dbname or ''}"
+
+
 def tally_site(sites: dict[str, int], site: str) -> None:
     if site in sites or len(sites) < MAX_SITES:
         sites[site] = sites.get(site, 0) + 1
