@@ -1,5 +1,7 @@
 """django-debug-toolbar's SQL panel sees the same queries."""
 
+import re
+
 import django_rig
 import rig
 import shops
@@ -19,6 +21,10 @@ wsgi = django_rig.serve(*debug_toolbar_urls())
 with rig.recording():
     rig.exercise(wsgi)
     panels = [get_store().panel(request, "SQLPanel") for request in get_store().request_ids()]
-    queries = [[query["sql"], bool(query.get("trans_id"))] for panel in panels for query in panel["queries"]]
+    queries = [
+        [re.sub(r"curs_\d+", "curs", query["sql"]), bool(query.get("trans_id"))]
+        for panel in panels
+        for query in panel["queries"]
+    ]
     rig.note("queries", queries)
     assert queries

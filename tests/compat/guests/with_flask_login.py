@@ -48,7 +48,7 @@ def tables_after(command):
     return [name for (name,) in rig.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1")]
 
 
-for step, command in enumerate(["init", "migrate -m members", "upgrade", "downgrade", "upgrade", "check"]):
+for step, command in enumerate(["init", "migrate -m members", "upgrade", "downgrade", "upgrade", "current"]):
     rig.note(f"{step} {command}", tables_after(command))
 
 client = rig.browser(app)

@@ -1,5 +1,7 @@
 """django-pghistory: each event gets its own request's context, and none leaks into the next."""
 
+import sys
+
 import django_rig
 import rig
 
@@ -11,6 +13,8 @@ from django.db import models
 from django.http import JsonResponse
 from django.urls import path
 from pghistory.models import Events
+
+sys.modules["__main__.models"] = sys.modules[__name__]  # Where pghistory puts its event model.
 
 
 @pghistory.track()

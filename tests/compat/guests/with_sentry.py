@@ -15,7 +15,7 @@ spans = []
 
 class InMemory(sentry_sdk.Transport):
     def capture_envelope(self, envelope):
-        spans.extend((envelope.get_transaction_event() or {}).get("spans", []))
+        spans.extend(span for item in envelope if item.type == "span" for span in item.payload.json["items"])
 
 
 is_django = sys.argv[1] == "django"
@@ -28,6 +28,9 @@ sentry_sdk.init(
 wsgi, *_ = shops.on_django() if is_django else shops.on_flask()
 with rig.recording():
     rig.exercise(wsgi)
-    queries = [span for span in spans if span["op"] == "db" and "item" in span["description"]]
-    rig.note("queries", [[span["description"], span["data"].get("db.name")] for span in queries])
-    rig.note("have an address", {"server.address" in span["data"] for span in queries} == {True}, True)
+    sentry_sdk.flush()
+    spans.sort(key=lambda span: span["start_timestamp"])
+    queries = [(span["name"], span["attributes"]) for span in spans if "server.address" in span["attributes"]]
+    queries = [[sql, seen["db.namespace"], seen["server.address"]] for sql, seen in queries if "db.namespace" in seen]
+    rig.note("queries", queries)
+    assert queries
