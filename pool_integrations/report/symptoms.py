@@ -38,7 +38,7 @@ _BY_DESIGN = {
     "used_writer": "After the writer, a request stays there. Look for an early write or raw SQL in middleware.",
     "own_write": "Clients read just after they write. Shorter lag returns them to the reader sooner.",
     "raw_sql": "Raw SQL and .using() stay on the writer. Use the ORM's plain reads.",
-    "server_cursor": "Server-side cursors stay on the writer. Use plain reads for small results.",
+    "server_cursor": "Behind a proxy or with no replica, server-side cursors use the writer. Use plain reads.",
 }
 READ_REMEDIES = _BY_DESIGN | {
     "transaction": "Reads in a transaction use the writer. Exempt read-only views from ATOMIC_REQUESTS.",
