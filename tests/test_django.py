@@ -1,6 +1,7 @@
 """What is particular to Django."""
 
 import asyncio
+import ctypes.util
 import gc
 import os
 import subprocess
@@ -308,3 +309,18 @@ def test_test_runners_need_no_change(framework, cluster, dbname, tmp_path, runne
     assert "Error when trying to teardown" not in done.stdout
     assert cluster.primary.execute("SELECT datname FROM pg_database WHERE datname ~ %s", [dbname]) == [(dbname,)]
     assert cluster.primary.execute("SELECT to_regclass('shop_thing')", dbname=dbname) == [(None,)]
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gdal"), reason="needs GDAL")
+def test_a_backend_that_defines_models_can_be_taken_over(framework):
+    program = """
+        import django
+        django.conf.settings.configure(
+            INSTALLED_APPS=["pool_integrations", "django.contrib.gis"],
+            DATABASES={"default": {"ENGINE": "django.contrib.gis.db.backends.postgis", "NAME": "maps"}},
+        )
+        django.setup()
+        print(django.db.connection.is_pooled, django.db.connection.ops.postgis)
+    """
+    done = subprocess.run([sys.executable, "-c", "import django.conf" + textwrap.dedent(program)], capture_output=True)
+    assert done.stdout == b"True True\n", done.stderr

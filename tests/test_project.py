@@ -60,7 +60,7 @@ def test_the_manuals_links_lead_somewhere():
 
 BEFORE = {
     "django": """
-INSTALLED_APPS, SECRET_KEY = [], "readme"
+INSTALLED_APPS, SECRET_KEY, ROOT_URLCONF = [], "readme", "shop"
 DATABASES = {"default": dict(ENGINE="django.db.backends.postgresql", HOST=HOST, PORT=PORT, NAME=NAME, USER="postgres")}
 """,
     "flask": """

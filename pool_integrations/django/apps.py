@@ -19,5 +19,5 @@ class PoolIntegrationsConfig(AppConfig):
         from . import checks
 
         checks.register()
-        wiring.check_cache()
+        wiring.check_settings()
         follow_celery()

@@ -61,9 +61,6 @@ def wire() -> None:
                 if _is_taken_over(made_too_early.alias):
                     made_too_early.close()
                     del connections[made_too_early.alias]
-        # Bad settings must stop start-up, and system checks do not run under gunicorn.
-        for alias in filter(_is_taken_over, connections):
-            _create_connection(alias).database()
         report.start(options())
     if options().has_reader:
         from .routing import mark_querysets
@@ -148,7 +145,13 @@ def shared_cache() -> Any:
     return caches[cache]
 
 
-def check_cache() -> None:
+def check_settings() -> None:
+    """Bad settings must stop start-up, and system checks do not run under gunicorn.
+
+    Not part of `wire`, since loading a backend may define models, as PostGIS's does.
+    """
+    for alias in filter(_is_taken_over, connections):
+        _create_connection(alias).database()
     with as_improperly_configured():
         if options().cache is not None:
             clients.check_cache(shared_cache())

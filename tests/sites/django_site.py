@@ -120,7 +120,7 @@ class DjangoSite(Site):
         settings.DATABASE_POOL = pool
         wiring.options.cache_clear()
         wiring.wire()
-        wiring.check_cache()
+        wiring.check_settings()
         self.wsgi, self.asgi = WSGIHandler(), ASGIHandler()
         [self.database] = wiring.databases()
 
