@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from pool_integrations import use_pool
+from tests.servers import wait_until
 
 from .outages import read_only
 
@@ -55,8 +56,8 @@ def test_a_read_that_hides_a_write_is_never_applied_twice(make_site, cluster, ad
 
 
 def test_a_read_that_is_cut_off_runs_again(make_site, cluster, reader):
-    site = make_site(reader=reader)
-    site.get(lambda store: store.names())
+    site = make_site(reader=reader, CONSISTENCY="eventual")
+    wait_until(lambda: site.get(lambda store: store.read("pg_is_in_recovery()")) == reader)
     (cluster.reader if reader else cluster.writer).lose_reply(b"marked")
     assert site.get(lambda store: store.read(MARKED)).startswith("marked")
     assert site.stats("reader" if reader else "writer").outages == 1

@@ -68,6 +68,15 @@ def test_no_wait_outlasts_the_timeout_when_the_name_look_up_hangs(open_site, clu
     wait_until(lambda: site.request(read).status == 200 and not site.stats().in_use)
 
 
+@pytest.mark.parametrize("framework", ["django"])
+def test_a_command_connects_over_a_slow_link(make_site, cluster, warnings):
+    site = make_site()
+    cluster.writer.delay(0.45)
+    with site.background() as store:
+        assert store.sql("SELECT 1") == [(1,)]
+    assert warnings() == []
+
+
 def test_a_statement_sent_to_a_silent_server_is_cut_off(make_site, cluster, admin):
     site = make_site(TIMEOUT=1.5)
     site.post(write)
