@@ -248,3 +248,25 @@ def test_behind_a_proxy_a_read_that_lands_on_a_lagging_replica_is_not_used(trio,
         trio.reader.move(paused)
         trio.reader.cut()  # The proxy's server connections, not ours.
         assert [site.get(names, jar=browser()) for _ in range(3)] == [["new"]] * 3
+
+
+@pytest.mark.parametrize("framework", ["flask"])
+def test_after_a_failover_an_ordinary_role_gets_back_to_a_replica_that_followed(trio, open_routed):
+    """Such a role cannot see the WAL receiver's timeline, so it learns of the new one from a restartpoint."""
+    trio.primary.execute("CREATE ROLE ordinary LOGIN PASSWORD 'x' IN ROLE pg_read_all_data, pg_write_all_data")
+    trio.primary.execute("CREATE ROLE monitor LOGIN PASSWORD 'x' IN ROLE ordinary, pg_read_all_stats")
+    trio.wait_for_replay()
+    trio.reader.move(follower := trio.standbys[1])
+    wait_for_reader(site := open_routed(trio.writer, trio.reader, "shop", user="ordinary", password="x"))
+    trio.failover()
+    trio.reader.move(follower)
+    jar = browser()
+    site.post(adding("mine"), jar=jar)
+    assert site.get(names, jar=jar) == ["mine"]
+    monitor = open_routed(trio.writer, trio.reader, "shop", user="monitor", password="x")
+    wait_for_reader(monitor, jar=jar)
+    trio.primary.execute("CHECKPOINT")
+    trio.wait_for_replay()
+    follower.execute("CHECKPOINT")
+    wait_for_reader(site, jar=jar)
+    assert site.get(names, jar=jar) == ["mine"]
