@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pool_integrations.cluster import statements
-from pool_integrations.cluster.statements import scan, verdict
+from pool_integrations.cluster.statements import verdict
 
 
 def kind(sql):
-    found = scan(sql)
+    found = verdict(sql)
     return found.pin or ("read" if found.is_read else "write" if found.writes else "local")
 
 
@@ -85,14 +85,14 @@ def test_the_cache_is_bounded_in_bytes():
     for number in range(300):
         verdict(f"SELECT {number} /* {'x' * 90_000} */")
     verdict("SELECT 1" + " " * 1_000_000)
-    assert sum(map(len, statements.cache.statements)) < statements.CACHE_BYTES
+    assert sum(map(len, statements.cache.statements)) < statements.CACHE_BYTES + statements.LONGEST_CACHED
 
 
 @pytest.mark.timeout(30)
 @pytest.mark.parametrize("piece", ["(%s, %s), ", "$a$ $b$ ", "/* ", "' ", '"', "set_config(", "as ", "e'\\", "%(", " "])
 def test_a_megabyte_of_anything_is_scanned(piece):
     """A scan that is not linear would take hours."""
-    assert not scan("INSERT INTO t VALUES " + piece * (1_000_000 // len(piece))).is_read
+    assert not verdict("INSERT INTO t VALUES " + piece * (1_000_000 // len(piece))).is_read
 
 
 TRICKS = ["'", '"', "\\", "--", "/*", "*/", "$$", "$a$", "$A$", ";", "\n", "\r", " ", "e", "(", ")", "é", "\xa0", "%s"]
@@ -160,7 +160,7 @@ def test_nothing_that_writes_or_sets_state_is_called_a_plain_read(make_site, adm
     @settings(max_examples=600)
     @given(selects())
     def check(sql):
-        found = scan(sql)
+        found = verdict(sql)
         if found.is_read and writer.catalog.is_harmless(found.names, member):
             try:
                 judge.execute(sql)

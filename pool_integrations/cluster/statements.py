@@ -33,27 +33,27 @@ for _ in range(2):
 _ARGUMENT = r"""(?:'[^'\\]*+'|[^'"(),$/-]|\((?:'[^'\\]*+'|[^'"()$/-])*+\))*+"""
 _TOKEN = re.compile(
     rf"""
-    (?: [^{_LETTER}0-9'"$%;/-]++
-      | %(?:\(\w++\))?[sbt](?![{_LETTER}0-9$]|\s*+[(/-])        # a placeholder
-      | \d++\.?\d*+(?:e[-+]?\d++)?
+    (?: [^{_LETTER}'"$%;/-]++
+      | %(?:\(\w++\))?[sbt](?![{_LETTER}0-9$]|\s*+[(/-])         # a placeholder
       | '(?:[^'\\]++|\\(?!'))*+'
-      | e'(?:[^'\\]++|\\.|'')*+'
-      | escape\s++'\\'(?!')
-      | as\s++(?:{_WORD}|{_QUOTED})(?!\s*+[(/'-])               # an alias
+      | [eE]'(?:[^'\\]++|\\.|'')*+'
+      | [aA][sS]\s++(?:{_WORD}|{_QUOTED})(?!\s*+[(/'-])          # an alias
+      | (?i:escape)\s++'\\'(?!')
       | \$\d++ | % | --[^\n\r]*+ | -(?!-) | {_COMMENT} | /(?!\*)
     )*+
-    (?: (\$(?:[{_LETTER}][{_LETTER}0-9]*+)?\$).*?(?:(?-i:\1)|\Z)
-      | (set_config\s*+\((?={_ARGUMENT},{_ARGUMENT},\s*+true\s*+\)) | u&" | {_WORD} | {_QUOTED} | [;$] | .++ | \Z)
-        (?=\s*+(\(|\.|--|/\*)|)
+    (?: (\$(?:[{_LETTER}][{_LETTER}0-9]*+)?\$).*?(?:\1|\Z)
+      | ( (?i:set_config)\s*+\((?={_ARGUMENT},{_ARGUMENT},\s*+(?i:true)\s*+\))
+        | (?![uU]&"|[eE]\d++(?i:into)){_WORD} | {_QUOTED} | ; | \Z
+        ) (?=\s*+(\(|\.|--|/\*)|)
+      | (.).*+
     )
     """,
-    re.VERBOSE | re.DOTALL | re.ASCII | re.IGNORECASE,
+    re.VERBOSE | re.DOTALL | re.ASCII,
 )
-_WHOLE_QUOTED = re.compile(_QUOTED)
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
-_Token = tuple[str, str, str]
-"""A dollar quote's tag, or else the token and what follows it."""
+_Token = tuple[str, str, str, str]
+"""A dollar quote's tag; or a token and what follows it; or the start of text that cannot be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,18 +75,23 @@ UNKNOWN = Statement(writes=True, pin="statement")
 
 
 class _Cache:
+    """By text, and by tokens for texts that differ only in their literals and aliases."""
+
     def __init__(self) -> None:
-        self.statements: dict[str, Statement] = {}
+        self.statements: dict[str | tuple[_Token, ...], Statement] = {}
         self.size = 0
 
     def add(self, sql: str) -> Statement:
-        statement = scan(sql)
-        if len(sql) <= LONGEST_CACHED:
-            self.size += sql.__sizeof__() + 400 + 120 * len(statement.names)
-            if self.size > CACHE_BYTES:
-                self.statements.clear()
-                self.size = 0
-            self.statements[sql] = statement
+        tokens = tuple(_TOKEN.findall(sql))
+        if len(sql) > LONGEST_CACHED:
+            return _judge_all(tokens)
+        if self.size > CACHE_BYTES:
+            self.statements, self.size = {}, 0
+        if (statement := self.statements.get(tokens)) is None:
+            statement = self.statements[tokens] = _judge_all(tokens)
+            self.size += 2 * sql.__sizeof__() + 300 * len(tokens)
+        self.statements[sql] = statement
+        self.size += sql.__sizeof__() + 100
         return statement
 
 
@@ -97,9 +102,11 @@ def verdict(sql: str) -> Statement:
     return cache.statements.get(sql) or cache.add(sql)
 
 
-def scan(sql: str) -> Statement:
+def _judge_all(tokens: tuple[_Token, ...]) -> Statement:
     parts: list[list[_Token]] = [[]]
-    for token in _TOKEN.findall(sql):
+    for token in tokens:
+        if token[3]:
+            return UNKNOWN
         if token[1] == ";":
             parts.append([])
         elif token[1]:
@@ -119,13 +126,9 @@ def scan(sql: str) -> Statement:
 def _judge(tokens: list[_Token]) -> Statement:
     words, names = set(), set()
     sets_locally = False
-    for _, token, after in set(tokens):
+    for _, token, after, _ in set(tokens):
         if token[0] == '"':
-            if not _WHOLE_QUOTED.fullmatch(token):
-                return UNKNOWN
             name = token[1:-1].replace('""', '"')
-        elif token[0] in "'/$" or token[-1] == '"':
-            return UNKNOWN
         elif token[-1] == "(":
             sets_locally = True
             continue

@@ -47,7 +47,7 @@ READ_REMEDIES = _BY_DESIGN | {
     "client_unknown": "CACHE is failing, or cookies are signed with another key. Check the cache and SECRET_KEY.",
     "other_replica": "Requests do not switch replicas. Raise MAX_OPEN, so that their own has a connection free.",
     "lag": "The replica is too far behind. Give it more capacity, or raise MAX_LAG.",
-    "lag_unknown": "The replica's lag cannot be measured. Let the role call the WAL or Aurora status functions.",
+    "lag_unknown": "The lag cannot be measured. Allow the WAL functions; after a failover, GRANT pg_read_all_stats.",
     "reader_down": "The reader cannot be reached. Check READER and the replica.",
     "reader_full": "The reader's pool is full. Raise MAX_OPEN, or speed up the reads.",
     "reader_error": "The replica refuses or cancels the reads. Check its log and hot_standby_feedback.",
