@@ -112,9 +112,14 @@ class LogicalConnection(Runner):
                 if member.connected or how == "commit":  # A forked child has nothing of its own to undo.
                     getattr(member.connection, how)()
             except psycopg.Error as error:
-                if member.connection.closed:
-                    self.database.writer.lost(member, error)
-                raise
+                if not member.connection.closed:
+                    raise
+                self.database.writer.lost(member, error)
+                if isinstance(error, psycopg.OperationalError):
+                    raise
+                # psycopg takes a last message followed by the hang-up for an internal error.
+                doubt = ", which may or may not have taken effect" if how == "commit" else ""
+                raise psycopg.OperationalError(f"the connection was lost during {how.upper()}{doubt}") from error
             finally:
                 self.settle()
 

@@ -108,7 +108,8 @@ class Route:
             try:
                 member = pool.lend(now, until, until, unit.started if unit.is_request else began)
             except psycopg.OperationalError as error:
-                if not self._may_mend(error) or (self.latest is None and unit.is_command):
+                is_slow = isinstance(error, psycopg.errors.ConnectionTimeout | Silence)
+                if not self._may_mend(error) or (self.latest is None and unit.is_command and not is_slow):
                     raise
                 if not given_up and (now := time.monotonic()) < deadline:
                     continue
@@ -155,7 +156,7 @@ class Route:
             return
         self._knocks += 1
         # Now and then a long wait, so that a server that is merely slow still gets dialled.
-        if silence.is_silent(host, int(port), patience if self._knocks % 50 else 2.0):
+        if silence.is_silent(host, int(port), patience if self._knocks % (50 if self.latest else 4) else 2.0):
             raise Silence(f"{host}:{port} does not answer")
 
     def admit(self, member: Member, deadline: float) -> None:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from .route import Route
 
 READER_SILENCE = 1.0
+FIRST_CONNECT_TIMEOUT = 30
+"""For a server that answers a knock but has never let us in: a slow link, or a paused Aurora waking up."""
 _RESET_STATE = PoolResetState(transaction_was_reset=True, terminate_only=False, asyncio_safe=True)
 
 
@@ -43,7 +45,7 @@ class RoutePool(BoundedPool):
 
     @property
     def dial_patience(self) -> float:
-        return max(0.5, 4 * self.dial_time) if self.dial_time else 1.0
+        return max(0.5, 4 * self.dial_time) if self.dial_time else math.inf
 
     def adjust(self, member: Member, params: dict[str, Any]) -> Any:
         asked_for = {key: value for key, value in params.items() if key != "context"}
@@ -57,6 +59,8 @@ class RoutePool(BoundedPool):
         options, slots = self.route.database.options, self.slots
         name = labels.label(options.service, slots.database, slots.name, slots.role, proxy=options.proxy)
         params.setdefault("fallback_application_name", name if member in slots.members else "poolcheck")
+        if member.is_probe and self.route.latest is None:
+            params.setdefault("connect_timeout", FIRST_CONNECT_TIMEOUT)
         super().adjust(member, params)
         self.route.address(member, params, self)
         return None

@@ -83,8 +83,8 @@ class Runner(Reads):
                 may_have_run = True
                 self._send(member, call, status, is_guarded)
                 # A node that turns read-only says so with its next reply, and may be stale from then on.
-                has_turned = is_read and member.pgconn.parameter_status(READ_ONLY_FLAG) != state.read_only_flag
-                if not (has_turned and is_fresh and writer.is_demoted(member)):
+                has_turned = is_fresh and member.pgconn.parameter_status(READ_ONLY_FLAG) != state.read_only_flag
+                if not (has_turned and self._can_be_undone(member, call) and writer.is_demoted(member)):
                     if call.statement.is_read:
                         member.pool.slots.counters.reads += 1
                         if reason is not None:
@@ -166,6 +166,10 @@ class Runner(Reads):
             call.cursor.bind(driver, around).execute(call.query, call.params, **call.options)
         finally:
             driver._autocommit = self._autocommit
+
+    def _can_be_undone(self, member: Member, call: Call) -> bool:
+        is_uncommitted = call.statement.is_single and member.pgconn.transaction_status != IDLE
+        return not call.is_many and (self._uncommitted is None or is_uncommitted)
 
     def _was_refused_by_demotion(self, member: Member, call: Call, is_fresh: bool) -> bool:
         """Whether a write that was refused as read-only should go again, to the next writer."""

@@ -77,8 +77,12 @@ def watch(slots: Slots) -> None:
 def _knock(address: tuple[str, int], watched: list[tuple[Member, _Watch]]) -> None:
     pool, began = watched[0][0].pool, time.monotonic()
     name = watched[0][0].host_name or address[0]
-    # If a later knock at the name is answered first, the name has moved on, and there is no need to wait.
-    unanswered = is_silent(*address, pool.silence_limit, lambda: not is_silent(name, address[1], LATE_AFTER / 2))
+
+    def has_name_moved_on() -> bool:
+        """Three later knocks in a row that are all answered first are no accident of scheduling."""
+        return not any(is_silent(name, address[1], LATE_AFTER / 2) for _ in range(3))
+
+    unanswered = is_silent(*address, pool.silence_limit, has_name_moved_on)
     # A server that is too busy to accept a connection still answers on those that it has.
     for other in list(pool.slots.members):
         if other.idle_since > began and other.generation == watched[0][0].generation and other.address == address:
