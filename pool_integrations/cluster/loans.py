@@ -45,6 +45,7 @@ class Loans:
     """The unit whose end took this connection's session state away."""
     _unit: Unit
     _visit: Visit
+    _watched_by: tuple[Unit, ...] = ()
     _uncommitted: Visit | None = None
     _named: "weakref.WeakKeyDictionary[LogicalServerCursor, Member] | None" = None
 
@@ -194,18 +195,25 @@ class Loans:
             member.kind = kind
             if not isinstance(member.site, str):
                 member.site = call_site(sys._getframe(1))
-        if member.holder_id != id(self):
-            member.holder_id = id(self)
-            if self.member is None:
-                self._unit = current_unit()
-            self._unit.hold(self)
-            thread_unit().hold(self)
+        if self.member is None:
+            self._unit = current_unit()
+        if not self._watched_by or self._watched_by[0] is not self._unit:
+            self._unwatch()
+            self._watched_by = self._unit, thread_unit()
+            for unit in self._watched_by:
+                unit.holders[id(self)] = weakref.ref(self)
+
+    def _unwatch(self) -> None:
+        for unit in self._watched_by:
+            unit.holders.pop(id(self), None)
+        self._watched_by = ()
 
     def let_go(self) -> None:
         member, self.member = self.member, None
         if member is None:
             return
-        member.holder_id = 0
+        if self._watched_by and self.side is None:
+            self._unwatch()
         if self._uncommitted is not None:
             self.note_write(self._uncommitted)
             self._uncommitted = None
@@ -263,7 +271,9 @@ class Loans:
             if close_cursors or member.connection.closed:
                 self._drop_named(member, held_too=True)
             if not self._named or member not in self._named.values():
-                self.side, member.holder_id = None, 0
+                self.side = None
+                if self._watched_by and self.member is None:
+                    self._unwatch()
                 pool_of(member).take_back(member)
 
     def is_spent(self) -> bool:

@@ -140,6 +140,7 @@ class LogicalConnection(Runner):
         driver = self.pin("driver")
         member, self.member = self.member, None
         assert member is not None
+        self._unwatch()
         member.record.dbapi_connection = None
         member.pool.slots.discard(member)
         member.pool.dispatch.detach(driver, member.record)

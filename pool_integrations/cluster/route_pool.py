@@ -129,7 +129,7 @@ class RoutePool(BoundedPool):
                     self.slots.discard(member)
             if not is_fit:
                 return
-        self.slots.release(member, last_choice=last_choice)
+        self.slots.release(member, last_choice=last_choice or member.owes_reply)
 
     def _clean(self, member: Member, state: session.Session) -> bool:
         if member.pgconn.transaction_status in (IN_TRANSACTION, FAILED_TRANSACTION):

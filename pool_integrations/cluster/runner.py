@@ -190,7 +190,8 @@ class Runner(Reads):
 
     def _drop_for_rerun(self, member: Member, cursor: LogicalCursor) -> None:
         member.pool.slots.counters.retries += 1
-        self.member, self._uncommitted, member.holder_id = None, None, 0
+        self.member = self._uncommitted = None
+        self._unwatch()
         if isinstance(cursor, LogicalServerCursor):
             self._drop_named(member, held_too=True)
             cursor.forget()

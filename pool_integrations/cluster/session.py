@@ -22,10 +22,10 @@ _IDENTIFY = f"""SELECT {RUN_ID}, concat(inet_server_addr(), ':', inet_server_por
     to_regproc('aurora_replica_status') IS NOT NULL
         OR current_setting('rds.extensions', true) LIKE '%aurora_stat_utils%'""".encode()
 
-# DISCARD ALL, spelled out so that the set-up can share its message.
+# What DISCARD ALL does to visible state, spelled out so that the set-up can share its message.
 _RESET = (
     b"SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL; UNLISTEN *; "
-    b"SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD PLANS; DISCARD TEMP; DISCARD SEQUENCES; "
+    b"SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES; "
 )
 
 

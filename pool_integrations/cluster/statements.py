@@ -24,8 +24,18 @@ _SEQUENCE_CALLS = frozenset({"currval(", "lastval("})
 _QUERIES = frozenset({"select", "values", "table", "with", "insert", "update", "delete", "merge"})
 _LOCAL = frozenset({"begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release", "lock", "show"})
 
-_LETTER = r"A-Za-z_\x80-\U0010ffff"
-_WORD = rf"[{_LETTER}][{_LETTER}0-9$]*+"
+
+def _ascii_but(characters: str) -> str:
+    return re.escape("".join(each for each in map(chr, range(128)) if each not in characters))
+
+
+# To PostgreSQL everything beyond ASCII is a letter. Negated classes say so, and compile quickly.
+_LETTERS = string.ascii_letters + "_"
+_LETTER = f"[^{_ascii_but(_LETTERS)}]"
+_IN_TAG = f"[^{_ascii_but(_LETTERS + string.digits)}]"
+_IN_WORD = f"[^{_ascii_but(_LETTERS + string.digits + '$')}]"
+_MEANS_NOTHING = "[" + _ascii_but(_LETTERS + "'\"$%;/-") + "]"
+_WORD = f"{_LETTER}{_IN_WORD}*+"
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _COMMENT = r"/\*(?:[^*/]++|\*(?!/)|/(?!\*))*+\*/"
 for _ in range(2):
@@ -33,15 +43,15 @@ for _ in range(2):
 _ARGUMENT = r"""(?:'[^'\\]*+'|[^'"(),$/-]|\((?:'[^'\\]*+'|[^'"()$/-])*+\))*+"""
 _TOKEN = re.compile(
     rf"""
-    (?: [^{_LETTER}'"$%;/-]++
-      | %(?:\(\w++\))?[sbt](?![{_LETTER}0-9$]|\s*+[(/-])         # a placeholder
+    (?: {_MEANS_NOTHING}++
+      | %(?:\(\w++\))?[sbt](?!{_IN_WORD}|\s*+[(/-])         # a placeholder
       | '(?:[^'\\]++|\\(?!'))*+'
       | [eE]'(?:[^'\\]++|\\.|'')*+'
       | [aA][sS]\s++(?:{_WORD}|{_QUOTED})(?!\s*+[(/'-])          # an alias
       | (?i:escape)\s++'\\'(?!')
       | \$\d++ | % | --[^\n\r]*+ | -(?!-) | {_COMMENT} | /(?!\*)
     )*+
-    (?: (\$(?:[{_LETTER}][{_LETTER}0-9]*+)?\$).*?(?:\1|\Z)
+    (?: (\$(?:{_LETTER}{_IN_TAG}*+)?\$).*?(?:\1|\Z)
       | ( (?i:set_config)\s*+\((?={_ARGUMENT},{_ARGUMENT},\s*+(?i:true)\s*+\))
         | (?![uU]&"|[eE]\d++(?i:into)){_WORD} | {_QUOTED} | ; | \Z
         ) (?=\s*+(\(|\.|--|/\*)|)

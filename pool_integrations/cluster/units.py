@@ -54,22 +54,18 @@ class Unit:
     """A thread or an app context, which may run one command or many jobs."""
     may_use_reader = keeps_writes = ended = timed_out = False
     client: "Client | None" = None
-    holders: "weakref.WeakSet[Holder] | None" = None
 
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.visits: dict[str, Visit] = {}
+        self.holders: dict[int, weakref.ref[Holder]] = {}
+        """The logical connections that hold a loan between statements."""
 
     def visit(self, database: str) -> Visit:
         return self.visits.get(database) or self.visits.setdefault(database, Visit())
 
     def patience(self, limits: Limits) -> float:
         return limits.timeout if self.is_request else limits.background_timeout
-
-    def hold(self, holder: Holder) -> None:
-        if self.holders is None:
-            self.holders = weakref.WeakSet()
-        self.holders.add(holder)
 
     def enter(self) -> "Scope":
         """Make this the current unit, free of overrides. Gives the scope to restore."""
@@ -79,10 +75,13 @@ class Unit:
 
     def end(self) -> None:
         self.ended, self.keeps_writes = True, False
+        if not (self.visits or self.holders):
+            return
         process.notice_fork()
         try:
-            for holder in list(self.holders or ()):
-                holder.unit_ended(self)
+            for reference in list(self.holders.values()):
+                if (holder := reference()) is not None:
+                    holder.unit_ended(self)
         finally:
             for visit in list(self.visits.values()):
                 if visit.parked:

@@ -149,7 +149,7 @@ def _pool_binds(app: Flask, db: Any, state: _State) -> None:
     engines.teach_sessions(sessionmaker.class_, has_reader=options.has_reader)
     report.start(options)
     state.wrapper.urls = HealthUrls(options, lambda: state.databases)
-    state.wrapper.clients = _clients(app, options)
+    state.wrapper.remember_with(_clients(app, options))
 
 
 def _engine_options(app: Flask, db: Any, bind: str | None) -> dict[str, Any]:

@@ -32,11 +32,16 @@ class Wrapper:
         self.app, self.inner = app, app.wsgi_app
         app.wsgi_app = self  # type: ignore[method-assign]
         app.handle_user_exception = _answering_timeouts(app.handle_user_exception)  # type: ignore[method-assign,assignment]
-        flask.request_finished.connect(_note_streaming, app)
-        flask.request_tearing_down.connect(_settle_client_key, app)
+        # First in the list, so last to run. Not a decorator, which Flask refuses once it has served a request.
+        app.after_request_funcs.setdefault(None, []).insert(0, _note_streaming)
         flask.appcontext_pushed.connect(_begin_context, app)
         # A signal, as it comes after every teardown function, and so after the session is closed.
         flask.appcontext_tearing_down.connect(_end_context, app)
+
+    def remember_with(self, clients: Clients | None) -> None:
+        self.clients = clients
+        if clients is not None:
+            flask.request_tearing_down.connect(_settle_client_key, self.app)
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         method, path = environ["REQUEST_METHOD"], environ.get("PATH_INFO", "")
@@ -141,11 +146,12 @@ def _answering_timeouts(stock: Callable[[Exception], Any]) -> Callable[[Exceptio
     return handle_user_exception
 
 
-def _note_streaming(app: flask.Flask, response: flask.Response, **_: Any) -> None:
+def _note_streaming(response: Any) -> Any:
     if isinstance(unit := scope.get().unit, FlaskRequest):
         unit.is_streamed = response.is_streamed and not (
             response.direct_passthrough and response.content_length is not None
         )
+    return response
 
 
 def _settle_client_key(app: flask.Flask, **_: Any) -> None:

@@ -60,11 +60,10 @@ class Member:
         self.silenced = False
         self.is_probe = False
         """Whether this slot is the one that dials during an outage."""
-        # The layer above keeps these: its knowledge of the session, the dial and the borrower.
+        # The layer above keeps these: its knowledge of the session and of the dial.
         self.session: Any = None
         self.asked_for: dict[str, Any] = {}
         self.instance: str | None = None
-        self.holder_id = 0
 
     def attach(self, connection: psycopg.Connection[Any]) -> None:
         self.connection = connection
