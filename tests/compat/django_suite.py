@@ -35,7 +35,8 @@ DATABASE_HEAVY = [
     "migrations",
 ]
 BY_ENGINE_NAME = ["backends", "transactions", "transaction_hooks", "db_utils"]
-LABELS_AT_ONCE = 40
+NOT_TESTS = ["import_error_package", "test_runner_apps"]
+AT_ONCE = 40
 _NATIVE = "backends.postgresql.tests.Tests."
 ALLOWED = {
     f"{_NATIVE}test_connect_pool": "expects the native pool to run out, but an idle connection of ours holds nothing",
@@ -58,32 +59,41 @@ def _run(name, requirement, python, options):
     environment = Environment(name, requirement, "django-health-check", *extras, python=python)
     tests = environment.source("django") / "tests"
     print(environment.describe("python", "django", "psycopg", "sqlalchemy"), flush=True)
-    batches = [("heavy", "app", DATABASE_HEAVY), ("engine", "engine", BY_ENGINE_NAME)]
-    if options.all:
-        labels = {path.parent.name for path in tests.glob("*/__init__.py")}
-        rest = sorted(labels - {*DATABASE_HEAVY, "gis_tests", "import_error_package", "test_runner_apps"})
-        batches += [
-            (f"from-{rest[at]}", "app", rest[at : at + LABELS_AT_ONCE]) for at in range(0, len(rest), LABELS_AT_ONCE)
-        ]
-        batches.append(("gis", "app", ["gis_tests"]))
-    if options.only:
-        batches = [("only", "app", options.only)]
     with LocalCluster(standbys=0) as cluster:
-        for title, mode, labels in batches:
+        for title, mode, labels in _batches(tests, options):
             settings = {"PORT": cluster.primary.port, "GIS": "yes" if labels[0].startswith("gis_tests") else ""}
             ours, log = _outcomes(environment, tests, title, mode, labels, settings)
-            # A pass needs no comparison, so stock runs only the modules in which something did not pass.
-            doubted = sorted({module for module, outcome in ours.values() if outcome != "passed"})
-            stock = _outcomes(environment, tests, title, "stock", doubted, settings)[0] if doubted else {}
+            # A pass needs no comparison, so stock runs only the other tests.
+            doubted = {test: module for test, (module, outcome) in ours.items() if outcome != "passed"}
+            modules = sorted(set(doubted.values()))
+            stock = _outcomes(environment, tests, title, "stock", modules, settings, doubted)[0] if doubted else {}
             ours, stock = ({test: outcome for test, (_, outcome) in run.items()} for run in (ours, stock))
             yield compare(f"{name} {title}", ours, stock, ALLOWED, log)
 
 
-def _outcomes(environment, tests, title, mode, labels, settings):
+def _batches(tests, options):
+    if options.only:
+        yield from _in_batches(options.only)
+        return
+    yield "heavy", "app", DATABASE_HEAVY
+    yield "engine", "engine", BY_ENGINE_NAME
+    if options.all:
+        labels = {path.parent.name for path in tests.glob("*/__init__.py")}
+        yield from _in_batches(sorted(labels - {*DATABASE_HEAVY, "gis_tests", *NOT_TESTS}))
+        yield "gis", "app", ["gis_tests"]
+
+
+def _in_batches(labels):
+    return [(f"from-{labels[at]}", "app", labels[at : at + AT_ONCE]) for at in range(0, len(labels), AT_ONCE)]
+
+
+def _outcomes(environment, tests, title, mode, labels, settings, only=()):
     with tempfile.TemporaryDirectory() as scratch:
-        results = Path(scratch, "results.json")
+        results, chosen = Path(scratch, "results.json"), Path(scratch, "only.json")
+        chosen.write_text(json.dumps(list(only)))
         arguments = ["runtests.py", "--settings=django_suite_settings", "--noinput", "--parallel=1", *labels]
-        _, log = environment.run(f"{title}-{mode}", *arguments, cwd=tests, MODE=mode, RESULTS=results, **settings)
+        variables = {"MODE": mode, "RESULTS": results, "ONLY": chosen, **settings}
+        _, log = environment.run(f"{title}-{mode}", *arguments, cwd=tests, **variables)
         if not results.exists():
             raise RuntimeError(f"Django's suite did not finish: see {log}")
         return json.loads(results.read_text()), log

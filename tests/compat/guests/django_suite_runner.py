@@ -1,4 +1,4 @@
-"""Writes the module and outcome of each of Django's tests to the file RESULTS."""
+"""Writes the module and outcome of each of Django's tests to the file RESULTS. The file ONLY may list some."""
 
 import json
 import os
@@ -12,6 +12,8 @@ from django.test.utils import iter_test_cases
 class Runner(DiscoverRunner):
     def run_suite(self, suite, **options):
         assert getattr(connection, "is_pooled", False) == (os.environ["MODE"] != "stock")
+        if only := os.environ.get("ONLY") and set(json.loads(Path(os.environ["ONLY"]).read_text())):
+            suite = self.test_suite(test for test in iter_test_cases(suite) if test.id() in only)
         outcomes = {test.id(): [type(test).__module__, "passed"] for test in iter_test_cases(suite)}
         result = super().run_suite(suite, **options)
         failed = [test for test, _ in result.failures + result.errors] + result.unexpectedSuccesses

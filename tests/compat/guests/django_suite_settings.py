@@ -17,7 +17,7 @@ DATABASES = {
     alias: {"ENGINE": ENGINE, "NAME": alias, "USER": "postgres", "HOST": "127.0.0.1", "PORT": os.environ["PORT"]}
     for alias in ("default", "other")
 }
-SECRET_KEY = "compat"
+SECRET_KEY = "django_tests_secret_key"  # Some tests expect this one.
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 USE_TZ = False
 if django.VERSION < (6,):
