@@ -230,7 +230,7 @@ def _session(value: object) -> dict[str, str]:
             setting = f"{round(setting.total_seconds() * 1000)}ms"
         elif isinstance(setting, list | tuple):
             setting = ", ".join(map(str, setting))
-        if setting is not None:
+        if not values.is_unset(setting):
             result[name.strip()] = str(setting)
     return result
 
@@ -259,7 +259,7 @@ def _max_idle(value: object) -> int:
 
 
 def _service(entry: object, where: str) -> Service:
-    return Service(**_read(entry if not isinstance(entry, int) else {"TASKS": entry}, _SERVICE_KEYS, where))
+    return Service(**_read({"TASKS": entry} if isinstance(entry, int | str) else entry, _SERVICE_KEYS, where))
 
 
 def _overrides(entry: object, where: str) -> dict[str, Any] | None:
@@ -298,7 +298,7 @@ _DATABASE_KEYS: dict[str, _Reader] = _LIMIT_KEYS | {
 }
 KEYS: dict[str, _Reader] = _DATABASE_KEYS | {
     "SERVICES": _Nested(_service),
-    "HEALTH_TOKEN": values.text,
+    "HEALTH_TOKEN": lambda value: values.text(str(value) if type(value) is int else value),
     "METRICS": lambda value: frozenset(map(values.choice("cloudwatch", "prometheus", "otel"), values.items(value))),
     "CACHE": lambda value: value.strip() if isinstance(value, str) else value,
     "CLIENT_KEY": _callable,

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
+LONGEST_WAIT = 2_000_000.0
+"""About 23 days, which poll() can still express."""
+
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -56,7 +59,7 @@ def seconds(value: object) -> float:
 def positive_seconds(value: object) -> float:
     if (result := seconds(value)) <= 0:
         raise ValueError("give a time above 0 seconds")
-    return result
+    return min(result, LONGEST_WAIT)
 
 
 def seconds_or_off(value: object) -> float:

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -23,7 +24,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DatabaseError, OperationalError, connection, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper as StockWrapper
 from django.db.backends.signals import connection_created
+from django.http import FileResponse
 from django.test import override_settings
+
+from pool_integrations.django import wiring
 
 pytestmark = pytest.mark.parametrize("framework", ["django"])
 
@@ -223,6 +227,63 @@ def test_a_copy_of_a_connection_is_another_session(make_site):
                 assert cursor.fetchone() == (granted,)
     finally:
         other.close()
+
+
+def test_a_view_keeps_its_pin_when_its_client_hangs_up(make_site):
+    site = make_site()
+    has_begun, is_cancelled = threading.Event(), threading.Event()
+
+    def view(store):
+        store.sql("SET lock_timeout = '9s'")
+        has_begun.set()
+        is_cancelled.wait(10)
+        return store.read("current_setting('lock_timeout')")
+
+    async def hang_up():
+        messages = [{"type": "http.request"}]
+
+        async def receive():
+            if messages:
+                return messages.pop()
+            await asyncio.to_thread(has_begun.wait, 10)
+            asyncio.get_running_loop().call_later(0.2, is_cancelled.set)
+            return {"type": "http.disconnect"}
+
+        scope = {"type": "http", "method": "GET", "path": "/run/999999", "headers": [(b"host", b"localhost")]}
+        await site.asgi(scope, receive, lambda message: asyncio.sleep(0))
+
+    call = sites.calls[999999] = sites.Call(view)
+    asyncio.run(hang_up())
+    wait_until(lambda: (call.value or call.error) and site.stats().in_use == 0)
+    assert (call.value, call.error) == ("9s", None)
+
+
+def test_a_file_that_is_read_from_the_database_as_it_is_sent_has_the_requests_state(make_site, monkeypatch):
+    site = make_site()
+
+    class Lazy:
+        reads = [django_site.store.read, lambda _: ""]
+
+        def read(self, size):
+            return self.reads.pop(0)("current_setting('lock_timeout')").encode()
+
+    monkeypatch.setattr(django_site, "respond", lambda _: FileResponse(Lazy()))
+    assert site.request(lambda store: store.sql("SET lock_timeout = '9s'")).body == b"9s"
+    assert site.stats().in_use == 0
+
+
+def test_an_alias_with_no_name_fails_only_when_it_is_used(make_site):
+    make_site()
+    connection.settings_dict["NAME"] = ""
+    wiring.check_settings()
+    with pytest.raises(ImproperlyConfigured, match="supply the NAME"):
+        connection.cursor()
+
+
+def test_a_cache_url_is_refused_without_showing_it(make_site):
+    with pytest.raises(ImproperlyConfigured, match="not in CACHES") as caught:
+        make_site(CACHE="redis://:hunter2@127.0.0.1:1/0")
+    assert "hunter2" not in str(caught.value)
 
 
 PROJECT = {

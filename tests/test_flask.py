@@ -1,6 +1,7 @@
 """What is particular to Flask and SQLAlchemy's sessions."""
 
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -8,7 +9,7 @@ import flask_sqlalchemy
 import flask_sqlalchemy_lite
 import pytest
 import sqlalchemy as sa
-from flask import Flask
+from flask import Flask, g
 
 from pool_integrations import BoundedPool, ConfigurationError, pool_stats
 from pool_integrations.flask import DatabasePool
@@ -205,3 +206,47 @@ def test_a_detached_connection_leaves_the_pool(make_site):
     with site.engine.connect() as connection:
         connection.detach()
         assert connection.scalar(sa.text("SELECT pg_backend_pid()")) != site.get(lambda s: s.read("pg_backend_pid()"))
+
+
+def test_checkout_listeners_run_again_after_each_commit(make_site, admin):
+    site, events = make_site(MAX_OPEN=1), []
+
+    @sa.event.listens_for(site.engine, "checkout")
+    def enter_tenant(driver, record, proxy):
+        events.append(weakref.ref(proxy) and "out")
+        driver.execute("SELECT set_config('app.tenant', %s, true)", [g.get("tenant", "")])
+
+    sa.event.listen(site.engine, "checkin", lambda *_: events.append("in"))
+
+    def view(store):
+        for g.tenant in "ab":
+            store.sql("INSERT INTO item (name) VALUES (current_setting('app.tenant'))")
+
+    site.post(view)
+    assert admin("SELECT name FROM item ORDER BY id") == [("a",), ("b",)]
+    assert events == ["out", "in"] * 2
+
+
+def test_a_context_that_never_ends_does_not_keep_a_full_pool_from_others(make_site):
+    site = make_site(MAX_OPEN=1, TIMEOUT=2)
+    with site.background() as store, ThreadPoolExecutor() as threads:
+        store.sql("SET lock_timeout = '9s'")
+        assert threads.submit(site.get, lambda other: other.read(LOCK_TIMEOUT)).result() == "0"
+
+
+def test_invalidate_ends_a_pinned_session(make_site, admin):
+    site = make_site()
+
+    def view(store):
+        store.sql("SELECT pg_advisory_lock(41)")
+        db.session.connection().invalidate()
+        return admin("SELECT pg_try_advisory_lock(41)")
+
+    assert site.get(view) == [(True,)]
+
+
+def test_the_dialect_sees_the_search_path_of_session(make_site, admin):
+    admin("CREATE SCHEMA tenant")
+    site = make_site(SESSION={"search_path": "tenant, public"})
+    assert sa.inspect(site.engine).default_schema_name == "tenant"
+    assert (site.engine.pool.overflow(), site.engine.pool.timeout()) == (-9, 10)

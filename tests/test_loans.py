@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import psycopg
 import pytest
 
-from pool_integrations import PoolTimeout
+from pool_integrations import PoolTimeout, use_pool
 
 from .servers import wait_until
 
@@ -310,8 +310,6 @@ def test_a_timeout_is_a_503_that_names_the_holder(make_site):
 
 
 def test_a_503_after_a_write_does_not_invite_a_retry(make_site, admin):
-    from pool_integrations import use_pool
-
     site = make_site(POOLS={"reports": {"MAX_OPEN": 1, "TIMEOUT": 0.3}})
 
     def view(store):
@@ -373,3 +371,40 @@ def test_a_column_may_change_type_under_a_repeated_read(make_site, admin):
         site.get(lambda store: store.names())
     admin("ALTER TABLE item ALTER name TYPE varchar(9)")
     assert site.get(lambda store: store.names()) == []
+
+
+def test_state_that_a_reset_cannot_name_does_not_reach_the_next_borrower(make_site, admin, cluster):
+    admin("CREATE EXTENSION dblink")
+    site = make_site(MAX_OPEN=1)
+    numbers = set()
+    for _ in range(2):
+        site.get(lambda store: store.sql("SELECT setseed(0.5)"))
+        numbers.add(site.get(lambda store: store.read("random()")))
+        link = f"SELECT dblink_connect('c', '{cluster.primary.url()}')"
+        assert site.get(lambda store, link=link: (store.sql("SET lock_timeout = 1000"), store.sql(link)))[1] == [
+            ("OK",)
+        ]
+    assert len(numbers) == 2
+
+
+def test_lastval_is_never_an_older_value_of_the_same_unit(make_site):
+    site = make_site(POOLS={"other": {}})
+    with site.background() as store:
+        store.add("first")
+        with use_pool("other"):
+            store.add("second")
+        with pytest.raises(site.OperationalError, match="not yet defined"):
+            store.read("lastval()")
+
+
+def test_closing_gives_back_the_connection_of_a_request_that_wrote(make_site):
+    site = make_site()
+    assert site.post(lambda store: (store.add("a"), store.close(), site.stats().in_use))[2] == 0
+
+
+def test_a_read_can_tell_that_the_writer_is_writable(make_site):
+    assert make_site().get(lambda store: store.read("current_setting('transaction_read_only')")) == "off"
+
+
+def test_a_timeout_meant_as_for_ever_works(make_site):
+    assert make_site(TIMEOUT=1e9, SESSION={"lock_timeout": ""}).get(lambda store: store.names()) == []

@@ -57,6 +57,7 @@ def test_each_do_connect_gets_its_own_parameters():
 
 
 def test_django():
+    import django.http
     from django.db.backends.postgresql.base import DatabaseWrapper
     from django.db.backends.signals import connection_created
     from django.utils import log
@@ -65,4 +66,5 @@ def test_django():
     assert "self.pool.getconn()" in inspect.getsource(DatabaseWrapper.get_new_connection)
     assert not missing(django_site.Item.objects.all(), "_db _for_write _hints")
     assert len(connection_created._live_receivers(DatabaseWrapper)) == 2
+    assert not missing(django.http.HttpResponse(), "_resource_closers")
     assert "_has_been_logged" in inspect.getsource(log.log_response)

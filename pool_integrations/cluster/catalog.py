@@ -28,8 +28,10 @@ def _is_unsafe(allowed: frozenset[str]) -> str:
 
 
 _NAMES = f"""
-SELECT EXISTS (SELECT FROM pg_catalog.pg_proc p WHERE p.proname = asked.name::name
-               AND {_is_unsafe(_HARMLESS_BUILTINS | WRITING_BUILTINS | TRANSACTION_BUILTINS)}),
+SELECT (SELECT bool_or((SELECT lanname NOT IN ('internal', 'sql', 'plpgsql') FROM pg_catalog.pg_language
+                        WHERE oid = p.prolang))
+        FROM pg_catalog.pg_proc p WHERE p.proname = asked.name::name
+        AND {_is_unsafe(_HARMLESS_BUILTINS | WRITING_BUILTINS | TRANSACTION_BUILTINS)}),
        EXISTS (SELECT FROM pg_catalog.pg_proc p WHERE p.proname = asked.name::name AND p.provolatile = 'v'
                AND p.pronargs > 0 AND p.pronamespace <> 11
                AND (SELECT typtype FROM pg_catalog.pg_type WHERE oid = p.proargtypes[0]) IN ('c', 'p')),
@@ -63,6 +65,8 @@ class Catalog:
         self.harmless: frozenset[str] = frozenset()
         self.unsafe: frozenset[str] = frozenset()
         self.relations: frozenset[str] = frozenset()
+        self.opaque: frozenset[str] = frozenset()
+        """Unsafe calls into other languages, such as dblink's, whose state no reset can reach."""
         self.expires_at = time.monotonic() + REFRESH_AFTER
 
     def is_harmless(self, names: frozenset[str], member: Member) -> bool:
@@ -79,7 +83,7 @@ class Catalog:
         if len(names) > MAX_NAMES:
             return False
         try:
-            unsafe, relations = _ask(asked, member)
+            unsafe, relations, opaque = _ask(asked, member)
         except psycopg.Error:
             if member.pgconn.transaction_status != IDLE:
                 raise
@@ -87,24 +91,27 @@ class Catalog:
         if len(self.harmless) + len(self.unsafe) + len(asked - self.harmless) > MAX_NAMES:
             self.forget()
         self.relations |= relations
+        self.opaque |= opaque
         self.unsafe = (self.unsafe - asked) | unsafe
         self.harmless = (self.harmless | asked) - unsafe
         return names.isdisjoint(unsafe)
 
 
-def _ask(asked: frozenset[str], member: Member) -> tuple[frozenset[str], frozenset[str]]:
+def _ask(asked: frozenset[str], member: Member) -> tuple[set[str], set[str], set[str]]:
     deadline = time.monotonic() + member.pool.slots.limits.timeout
     names = sorted({name.removesuffix("(") for name in asked})
-    unsafe, relations = set(), set()
+    unsafe, relations, opaque = set(), set(), set()
     rows = member.ask(_NAMES, deadline, [json.dumps(names).encode()])
-    for name, (is_volatile, is_callable_as_column, has_definition) in zip(names, rows, strict=True):
+    for name, (volatile_is_opaque, is_callable_as_column, has_definition) in zip(names, rows, strict=True):
         if has_definition:
             relations |= {name, f"{name}("}
         if is_callable_as_column == "t" or (has_definition == "t" and _hides_a_call(name, member, deadline)):
             unsafe |= {name, f"{name}("}
-        elif is_volatile == "t":
+        elif volatile_is_opaque is not None:
             unsafe.add(f"{name}(")
-    return frozenset(unsafe), frozenset(relations)
+        if volatile_is_opaque == "t":
+            opaque.add(f"{name}(")
+    return unsafe, relations, opaque
 
 
 def _hides_a_call(relation: str, member: Member, deadline: float) -> bool:

@@ -15,8 +15,9 @@ from .. import process
 from ..pool.member import ACTIVE, FAILED_TRANSACTION, IDLE, IN_TRANSACTION, Member
 from ..pool.sites import call_site
 from ..pool.stats import tally, tally_site
+from . import parking
 from .cursor import LogicalServerCursor
-from .route_pool import RoutePool
+from .route_pool import pool_of
 from .session import Modes
 from .units import Unit, Visit, current_unit, scope, strays, thread_unit
 
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
     from .database import Database
 
 CHECKOUT_ATTEMPTS = 3
-
-
-def pool_of(member: Member) -> RoutePool:
-    return member.pool  # type: ignore[return-value]
 
 
 class Loans:
@@ -72,46 +69,18 @@ class Loans:
     def borrow(self, unit: Unit, visit: Visit, pool_name: str, began: float) -> Member:
         writer = self.database.writer
         pool = writer.pools.get(pool_name) or writer.pool(pool_name)
-        member = self._unpark(visit, pool) if visit.parked else None
-        if member is not None:
-            self.dress(member)
-        refusals = 0
-        while member is None:
-            member = writer.borrow(pool, unit, began)
-            if not self.check_out(member):
-                member, refusals = None, refusals + 1
-                if refusals == CHECKOUT_ATTEMPTS:
-                    raise psycopg.OperationalError("a checkout listener refused every connection")
+        for _ in range(CHECKOUT_ATTEMPTS):
+            member = (visit.parked and parking.unpark(visit, pool)) or writer.borrow(pool, unit, began)
+            if self.check_out(member):
+                break
+        else:
+            raise psycopg.OperationalError("a checkout listener refused every connection")
         self.member, self._unit, self._visit = member, unit, visit
         if self.database.options.lease == "request":
             self.note_pin(member, "lease")
         return member
 
-    def _unpark(self, visit: Visit, pool: RoutePool) -> Member | None:
-        process.notice_fork()
-        for member in visit.parked[::-1]:
-            if pool_of(member).route is not pool.route or not visit.unpark(member):
-                continue
-            if member.session.pinned and member.connected:
-                return member
-            is_fit = False
-            try:
-                now = time.monotonic()
-                is_current = member.connected and member.pool is pool and member.generation == pool.slots.generation
-                is_fit = is_current and now < member.expires_at and pool.is_alive(member, now, now + pool.silence_limit)
-            finally:
-                if not is_fit:
-                    pool_of(member).take_back(member)
-            if is_fit:
-                return member
-        return None
-
     def check_out(self, member: Member) -> bool:
-        self.dress(member)
-        pool = member.pool
-        return not pool.dispatch.checkout or pool_of(member).announce(member)
-
-    def dress(self, member: Member) -> None:
         """Give the physical connection this one's settings. The private names skip psycopg's lock."""
         driver = member.connection
         driver._autocommit = self._autocommit
@@ -119,6 +88,7 @@ class Loans:
             driver._adapters = self._adapters
         if member.session.modes != self._modes:
             driver.isolation_level, driver.read_only, driver.deferrable = member.session.modes = self._modes
+        return self.database.origin.dispatch is None or pool_of(member).announce(member)
 
     def note_pin(self, member: Member, reason: str) -> None:
         if not member.session.pinned:
@@ -223,13 +193,8 @@ class Loans:
         stays = (self.parks_pins and not unit.ended) if state.pinned else (unit.keeps_writes and visit.wrote)
         if not stays or member.pgconn.transaction_status != IDLE or (state.open_cursors and not state.pinned):
             pool_of(member).take_back(member)
-            return
-        member.kind, member.idle_since = "pin" if state.pinned else "write", time.monotonic()
-        if not isinstance(member.site, str):
-            member.site = call_site(sys._getframe(1))
-        visit.parked.append(member)
-        if unit.ended or not (state.pinned or unit.keeps_writes):  # It ended meanwhile, in another thread.
-            visit.give_back(pinned_too=unit.ended)
+        else:
+            parking.park(member, unit, visit)
 
     def track_named(self, cursor: LogicalServerCursor, member: Member) -> None:
         if self._named is None:

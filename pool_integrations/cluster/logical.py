@@ -9,6 +9,7 @@ from psycopg.adapt import AdaptersMap
 from .. import process
 from .cursor import LogicalCursor, LogicalServerCursor
 from .runner import Runner
+from .units import current_unit
 
 # Set in psycopg's constructor, so its class does not show them.
 _DRIVER_FIELDS = frozenset({"pgconn", "lock", "_pipeline", "_prepared", "_num_transactions", "_tpc"})
@@ -134,6 +135,13 @@ class LogicalConnection(Runner):
         self.holds_checkout = True
         self.borrow_now()
         self.settle()
+
+    def invalidate(self, error: BaseException | None, *, soft: bool) -> None:
+        """Have the physical connection closed: the one in hand, or else the one that the unit keeps."""
+        if self.member is None and not self.closed and current_unit().visit(self.database.name).parked:
+            self.borrow_now()
+        if self.member is not None:
+            self.member.record.invalidate(error, soft=soft)
 
     def detach(self) -> psycopg.Connection[Any]:
         """Give the physical connection away for good, and free its slot."""

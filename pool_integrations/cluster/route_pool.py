@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -24,6 +25,10 @@ FIRST_CONNECT_TIMEOUT = 30
 _RESET_STATE = PoolResetState(transaction_was_reset=True, terminate_only=False, asyncio_safe=True)
 
 
+class _Announced(_AdhocProxiedConnection):
+    """For checkout listeners, which may keep a weak reference to it."""
+
+
 class RoutePool(BoundedPool):
     def __init__(self, route: "Route", slots: Slots) -> None:
         self.route = route
@@ -32,7 +37,20 @@ class RoutePool(BoundedPool):
         if origin.dispatch is not None:
             # Shared, not copied, so that listeners added to the engine later apply here too.
             self.dispatch = origin.dispatch
+        if origin.creator is not None and route.database.options.session:
+            self._invoke_creator = self._with_session(self._invoke_creator)
         self._handed_down: dict[Member, psycopg.Connection[Any]] = {}
+
+    def _with_session(self, creator: Any) -> Any:
+        """SESSION ahead of the listeners too, so that the dialect finds the right default schema."""
+
+        def create(rec: Any) -> Any:
+            connection = creator(rec)
+            connection.execute(session.assignments(self.route.database.options.session.items(), connection))
+            connection.commit()
+            return connection
+
+        return create
 
     def _connect(self, connection_record: Any) -> Any:
         params = dict(self.route.database.params)
@@ -92,12 +110,22 @@ class RoutePool(BoundedPool):
     def server_lost(self, member: Member, error: BaseException) -> None:
         self.route.lost(member, error)
 
+    def starving(self) -> None:
+        for member in list(self.slots.members) if self.origin.dispatch is not None else ():
+            visit = member.session and member.session.yields_from
+            if visit and visit.unpark(member):
+                member.session.yields_from = None
+                return pool_of(member).take_back(member)
+
     def announce(self, member: Member) -> bool:
         """Fire the checkout listeners. False if one refused the connection, which is then gone."""
+        member.session.is_checked_out = True
+        if not self.dispatch.checkout:
+            return True
         connection: Any = member.connection
-        record: Any = member.record
+        record = member.record
         try:
-            self.dispatch.checkout(connection, record, _AdhocProxiedConnection(connection, record))
+            self.dispatch.checkout(connection, record, _Announced(connection, record))
         except exc.DisconnectionError as error:
             record.invalidate(error)
             self.slots.discard(member)
@@ -109,43 +137,55 @@ class RoutePool(BoundedPool):
             raise
         return True
 
+    def check_in(self, member: Member) -> bool:
+        """End any transaction, and fire the reset and checkin listeners. False if the connection is then gone."""
+        return self._or_discard(self._check_in, member)
+
     def take_back(self, member: Member, *, last_choice: bool = False) -> None:
         """End a loan, whatever state the connection is in."""
         state: session.Session = member.session
-        if (
-            member.pgconn.transaction_status != IDLE
-            or state.pinned
-            or state.open_cursors
-            or state.role_in_doubt
-            or self.origin.dispatch is not None
-        ):
-            is_fit = False
-            try:
-                is_fit = self._clean(member, state)
-            except psycopg.Error:
-                pass
-            finally:
-                if not is_fit:
-                    self.slots.discard(member)
-            if not is_fit:
-                return
-        self.slots.release(member, last_choice=last_choice or member.owes_reply)
+        is_clean = member.pgconn.transaction_status == IDLE and not (
+            state.pinned or state.open_cursors or state.role_in_doubt or state.is_checked_out
+        )
+        if is_clean or self._or_discard(self._clean, member):
+            self.slots.release(member, last_choice=last_choice or member.owes_reply)
 
-    def _clean(self, member: Member, state: session.Session) -> bool:
+    def _or_discard(self, step: Callable[[Member], bool], member: Member) -> bool:
+        is_fit = False
+        try:
+            is_fit = step(member)
+        except psycopg.Error:
+            pass
+        finally:
+            if not is_fit:
+                self.slots.discard(member)
+        return is_fit
+
+    def _check_in(self, member: Member) -> bool:
+        self._roll_back(member)
+        if member.session.is_checked_out:
+            member.session.is_checked_out = False
+            if self.dispatch.reset and member.pgconn.transaction_status == IDLE:
+                self.dispatch.reset(member.connection, member.record, _RESET_STATE)
+            if self.dispatch.checkin:
+                self.dispatch.checkin(member.driver, member.record)
+            self._roll_back(member)
+        return member.pgconn.transaction_status == IDLE and record_is_sound(member)
+
+    def _roll_back(self, member: Member) -> None:
         if member.pgconn.transaction_status in (IN_TRANSACTION, FAILED_TRANSACTION):
             member.ask(b"ROLLBACK", time.monotonic() + self.slots.limits.timeout)
-        if self.dispatch.reset and member.pgconn.transaction_status == IDLE:
-            self.dispatch.reset(member.connection, member.record, _RESET_STATE)
-        if self.dispatch.checkin:
-            self.dispatch.checkin(member.driver, member.record)
-        if member.pgconn.transaction_status in (IN_TRANSACTION, FAILED_TRANSACTION):
-            member.connection.rollback()
-        if member.pgconn.transaction_status != IDLE or not record_is_sound(member):
-            return False
-        if state.role_in_doubt and self.route.is_demoted(member):
+
+    def _clean(self, member: Member) -> bool:
+        state: session.Session = member.session
+        if not self._check_in(member) or (state.role_in_doubt and self.route.is_demoted(member)):
             return False
         if state.pinned or state.open_cursors:
             if state.reset is None:
                 return False
             session.start_reset(member)
         return True
+
+
+def pool_of(member: Member) -> RoutePool:
+    return member.pool  # type: ignore[return-value]

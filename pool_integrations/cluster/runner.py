@@ -117,24 +117,26 @@ class Runner(Reads):
         """Note the statement's pin and its write before it is sent. True if it is a plain read."""
         state: Session = member.session
         statement, visit, writer = call.statement, call.visit, self.database.writer
-        if state.pinned and (visit.needs_cookie or self.database.reader is None or state.reset is None):
-            is_harmless = False  # The catalog's answer would change nothing.
+        if state.pinned and state.reset is None and (visit.wrote or self.database.reader is None):
+            is_harmless = False  # The catalog's answer would change nothing, and the driver may be busy.
         else:
             is_harmless = status == FAILED_TRANSACTION or writer.catalog.is_harmless(statement.names, member)
         if is_harmless and statement.is_read:
             return not call.is_many
-        is_foreign = state.last_writer is not visit and not state.pinned
+        is_own = self._uncommitted is not None or (state.last_writer is visit and visit.written_on is state)
+        is_foreign = not is_own and not state.pinned
         if statement.reads_sequence and is_foreign and status != FAILED_TRANSACTION:
             # currval() must fail, not give another borrower's value.
             member.ask(b"DISCARD SEQUENCES", time.monotonic() + member.pool.slots.limits.timeout)
         if statement.pin or not is_harmless:
             self.note_pin(member, statement.pin or "function")
-            if statement.outlives_reset:
+            if statement.outlives_reset or not statement.names.isdisjoint(writer.catalog.opaque):
                 state.reset = None
             if statement.pin == "statement":
                 writer.catalog.forget()
         if statement.writes or (not is_harmless and statement.names):
             state.last_writer = self._uncommitted = visit
+            visit.written_on = state
             if statement.writes and not writer.needs_primary and not state.cannot_write:
                 writer.demand_primary()
         return False

@@ -1,9 +1,11 @@
 """A physical connection's session: its set-up, what it is connected to, and its reset."""
 
+import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from psycopg import IsolationLevel, sql
+from psycopg import Connection, IsolationLevel, sql
 
 from ..pool.member import IDLE, Member
 
@@ -48,14 +50,22 @@ class Session:
     open_cursors: int = 0
     role_in_doubt: bool = False
     last_writer: object = None
+    is_checked_out: bool = False
+    """As far as an engine's listeners have been told."""
+    yields_from: Any = None
+    """The visit that has parked it, if a caller who finds the pool full may take it away."""
+
+
+def assignments(settings: Iterable[tuple[str, str]], connection: Connection[Any]) -> bytes:
+    assignment = sql.SQL("SELECT pg_catalog.set_config({}, {}, false); ")
+    return b"".join(assignment.format(name, value).as_bytes(connection) for name, value in settings)
 
 
 def set_up(member: Member, settings: list[tuple[str, str]], deadline: float, *, resettable: bool) -> Session:
     connection = member.connection
     if member.pgconn.transaction_status != IDLE:
         member.ask(b"COMMIT", deadline)
-    assignment = sql.SQL("SELECT pg_catalog.set_config({}, {}, false); ")
-    setup = b"".join(assignment.format(name, value).as_bytes(connection) for name, value in settings)
+    setup = assignments(settings, connection)
     [(run_id, node, *flags)] = member.ask(setup + _IDENTIFY, deadline)
     in_recovery, cannot_write, read_committed, aurora = (flag == "t" for flag in flags)
     return Session(
@@ -82,7 +92,8 @@ def cannot_write(member: Member, deadline: float) -> bool:
 def start_reset(member: Member) -> None:
     session: Session = member.session
     assert session.reset is not None
-    member.tell(session.reset)
+    # No reset undoes setseed(), after which random() would give the next borrower a known sequence.
+    member.tell(session.reset + b"SELECT pg_catalog.setseed(%r)" % (secrets.randbits(53) / 2**52 - 1))
     session.pinned, session.open_cursors, session.last_writer = False, 0, None
     # Listeners keep notes of session state here, which would now be false.
     member.record.info.clear()

@@ -6,7 +6,7 @@ in a string or a comment nested four deep, makes the statement pin.
 
 import re
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 CACHE_BYTES = 8_000_000
 """The cache is emptied when its texts and verdicts reach about this size."""
@@ -100,6 +100,8 @@ class _Cache:
         if (statement := self.statements.get(tokens)) is None:
             statement = self.statements[tokens] = _judge_all(tokens)
             self.size += 2 * sql.__sizeof__() + 300 * len(tokens)
+        if "transaction_read_only" in sql:  # It would see the guard that reads may run under.
+            statement = replace(statement, is_read=False)
         self.statements[sql] = statement
         self.size += sql.__sizeof__() + 100
         return statement

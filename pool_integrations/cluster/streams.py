@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from .clients import has_news
@@ -39,12 +39,16 @@ class Stream(_Body):
 
 
 class AsyncStream(_Body):
+    def __init__(self, unit: Request, chunks: Any, end: Callable[[Request], Awaitable[None]]) -> None:
+        super().__init__(unit, chunks)
+        self._end = end
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
         unit = self._unit
         try:
             async for chunk in self._carried.iterate_async(self._chunks):
                 yield chunk
         finally:
-            unit.end()
+            await self._end(unit)
         if unit.client is not None and has_news(unit):
             await asyncio.to_thread(unit.client.outwait_late_write, unit)

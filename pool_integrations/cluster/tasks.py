@@ -20,7 +20,7 @@ def follow_celery() -> None:
 def _begin(task: Any, **_: Any) -> None:
     outer = scope.get()
     setattr(task.request, _OUTER, outer)
-    if outer.unit is not None and not outer.unit.ended and task.request.is_eager:
+    if task.request.is_eager:
         # Its writes are its caller's writes, and it reads from the writer as it would on a worker.
         scope.set(Scope(outer.unit, "writer"))
     else:

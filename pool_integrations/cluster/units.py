@@ -25,12 +25,13 @@ class Holder(Protocol):
 class Visit:
     """What one unit has done with one database."""
 
-    __slots__ = ("needs_cookie", "parked", "read_at", "replica", "writer_at", "wrote")
+    __slots__ = ("needs_cookie", "parked", "read_at", "replica", "writer_at", "written_on", "wrote")
 
     def __init__(self) -> None:
         self.wrote = self.needs_cookie = False
         self.writer_at = self.read_at = -math.inf
         self.replica: str | None = None
+        self.written_on: object = None
         self.parked: list[Member] = []
         """Connections that the unit keeps while no logical connection has them."""
 
@@ -66,6 +67,11 @@ class Unit:
 
     def patience(self, limits: Limits) -> float:
         return limits.timeout if self.is_request else limits.background_timeout
+
+    def give_back_unpinned(self) -> None:
+        for visit in list(self.visits.values()):
+            if visit.parked:
+                visit.give_back(pinned_too=False)
 
     def enter(self) -> "Scope":
         """Make this the current unit, free of overrides. Gives the scope to restore."""
@@ -105,8 +111,7 @@ class Request(Unit):
 
     def view_returned(self) -> None:
         self.keeps_writes = False
-        for visit in list(self.visits.values()):
-            visit.give_back(pinned_too=False)
+        self.give_back_unpinned()
 
     def overload_headers(self) -> dict[str, str]:
         """For the 503. A client may repeat only a request that wrote nothing."""

@@ -1,5 +1,6 @@
 """Makes each request a unit of work, and answers the health URLs ahead of everything else."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -58,7 +59,7 @@ class PoolMiddleware:
             cookie = await sync_to_async(unit.client.note_write)(unit) if unit.client and has_news(unit) else None
             return self._finish(unit, request, response, cookie)
         except BaseException:
-            unit.end()
+            await _end_behind_the_view(unit)
             raise
         finally:
             scope.set(outer)
@@ -83,12 +84,15 @@ class PoolMiddleware:
                 httponly=True,
                 samesite=same_site(settings.SESSION_COOKIE_SAMESITE),
             )
-        if response.streaming and getattr(response, "file_to_stream", None) is None:
-            response.streaming_content = (AsyncStream if response.is_async else Stream)(
-                unit, response.streaming_content
-            )
-        else:
+        if not response.streaming:
             unit.end()
+        elif getattr(response, "file_to_stream", None) is not None:
+            # Wrapping the content would cost the server its sendfile. Django's private list is run on close.
+            response._resource_closers.append(unit.end)
+        elif response.is_async:
+            response.streaming_content = AsyncStream(unit, response.streaming_content, _end_behind_the_view)
+        else:
+            response.streaming_content = Stream(unit, response.streaming_content)
         report.request_finished()
         return response
 
@@ -106,6 +110,11 @@ class PoolMiddleware:
     def _health(self, request: HttpRequest) -> HttpResponse:
         reply = self.urls.reply(request.method or "", request.path_info, request.META.get("HTTP_AUTHORIZATION"))
         return _unlogged(HttpResponse(reply.body, status=reply.status, headers=dict(reply.headers)))
+
+
+async def _end_behind_the_view(unit: Request) -> None:
+    """When a client hangs up, its task is cancelled, but sync code runs on in the request's thread."""
+    await asyncio.shield(sync_to_async(unit.end)())
 
 
 def _overloaded(unit: Request) -> HttpResponse:

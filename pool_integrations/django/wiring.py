@@ -117,7 +117,16 @@ def _wrappers() -> list[Any]:
 
 
 def databases() -> list[Database]:
-    return [wrapper.database() for wrapper in _wrappers() if getattr(wrapper, "is_pooled", False)]
+    found = (_database_of(wrapper) for wrapper in _wrappers() if getattr(wrapper, "is_pooled", False))
+    return [database for database in found if database is not None]
+
+
+def _database_of(wrapper: Any) -> Database | None:
+    try:
+        params = wrapper.get_connection_params()
+    except ImproperlyConfigured:  # Such as an empty NAME while an image is built. Django says so at first use.
+        return None
+    return wrapper.database(params)  # type: ignore[no-any-return]
 
 
 def unpooled() -> dict[str, str]:
@@ -139,9 +148,9 @@ def shared_cache() -> Any:
     if not isinstance(cache, str):
         return cache
     if cache not in settings.CACHES:
-        raise ConfigurationError(
-            f'DATABASE_POOL["CACHE"] = {cache!r} is not in CACHES: use one of {", ".join(settings.CACHES)}'
-        )
+        shown = f" = {cache!r}" if cache.isidentifier() else ""  # A URL may hold a password.
+        aliases = ", ".join(settings.CACHES)
+        raise ConfigurationError(f'DATABASE_POOL["CACHE"]{shown} is not in CACHES: use one of {aliases}')
     return caches[cache]
 
 
@@ -151,7 +160,7 @@ def check_settings() -> None:
     Not part of `wire`, since loading a backend may define models, as PostGIS's does.
     """
     for alias in filter(_is_taken_over, connections):
-        _create_connection(alias).database()
+        _database_of(_create_connection(alias))
     with as_improperly_configured():
         if options().cache is not None:
             clients.check_cache(shared_cache())

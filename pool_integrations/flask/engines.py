@@ -10,6 +10,7 @@ from sqlalchemy.orm import SessionTransactionOrigin
 
 from ..cluster import Database, Origin
 from ..cluster.cursor import ORM, SESSION_TEXT, LogicalCursor
+from ..cluster.units import current_unit
 from ..config import Options
 from ..errors import ConfigurationError
 from ..pool import BoundedPool
@@ -76,6 +77,7 @@ def teach_sessions(session_class: Any, *, has_reader: bool) -> None:
     """Changes the class that the sessionmaker made for itself. It stays inert on other engines."""
     if "_connection_for_bind" not in vars(session_class):
         session_class._connection_for_bind = _asking_lazily(session_class._connection_for_bind)
+        session_class.close = _giving_back(session_class.close)
     for name in ("flush", "delete", "delete_all", "merge", "merge_all") if has_reader else ():
         if hasattr(session_class, name) and name not in vars(session_class):
             setattr(session_class, name, _reading_for_a_write(getattr(session_class, name)))
@@ -94,6 +96,17 @@ def _asking_lazily(stock: Callable[..., Any]) -> Callable[..., Any]:
             session_is_asking.reset(token)
 
     return _connection_for_bind
+
+
+def _giving_back(stock: Callable[..., None]) -> Callable[..., None]:
+    """Closing the session is how a view that has written frees its connection before a long wait."""
+
+    @functools.wraps(stock)
+    def close(self: Any) -> None:
+        stock(self)
+        current_unit().give_back_unpinned()
+
+    return close
 
 
 def _reading_for_a_write(stock: Callable[..., Any]) -> Callable[..., Any]:

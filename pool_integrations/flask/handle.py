@@ -70,8 +70,8 @@ class Handle(PoolProxiedConnection):
 
     def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:
         logical = self.dbapi_connection
-        if logical is not None and not self.is_detached and logical.member is not None:
-            logical.member.record.invalidate(e, soft=soft)
+        if logical is not None and not self.is_detached:
+            logical.invalidate(e, soft=soft)
         if not soft:
             self.close()
 

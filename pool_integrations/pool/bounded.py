@@ -205,6 +205,9 @@ class BoundedPool(Pool):
     def dial_failed(self, error: BaseException) -> None:
         self.slots.failed(dial.describe(error))
 
+    def starving(self) -> None:
+        """Called when a caller starts to wait."""
+
     def has_replaced(self, member: Member) -> bool:
         """Whether it is known that a stuck connection's address has come to lead to another server."""
         return False
@@ -269,6 +272,12 @@ class BoundedPool(Pool):
 
     def size(self) -> int:
         return self.slots.limits.max_open
+
+    def overflow(self) -> int:
+        return self.slots.snapshot().open - self.size()
+
+    def timeout(self) -> float:
+        return self.slots.limits.timeout
 
     def checkedin(self) -> int:
         return self.slots.snapshot().idle

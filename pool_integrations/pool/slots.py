@@ -86,6 +86,7 @@ class Slots:
             heapq.heappush(self._waiters, place)
             self._serve()
         try:
+            pool.starving()
             waiter.wake.acquire(timeout=until - now)
         except BaseException:
             if (member := self._stop_waiting(place, now)) is not None:
@@ -249,6 +250,10 @@ class Slots:
     def on_loan(self) -> list[Member]:
         with self._lock:
             return sorted((member for member in list(self.members) if member.lent_at), key=lambda m: m.lent_at)
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
 
     @property
     def is_full(self) -> bool:

@@ -78,6 +78,9 @@ class Store:
     def transaction(self):
         return transaction.atomic()
 
+    def close(self):
+        connection.close()
+
     def driver(self):
         connection.cursor().close()
         return connection.connection

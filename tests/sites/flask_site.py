@@ -68,6 +68,9 @@ class Store:
             finally:
                 session.info["depth"] = depth
 
+    def close(self):
+        db.session.close()
+
     def driver(self):
         return db.session.connection().connection.driver_connection
 

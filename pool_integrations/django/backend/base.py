@@ -17,6 +17,7 @@ from psycopg.adapt import AdaptersMap
 
 from ...cluster import Database, LogicalConnection, credentials
 from ...cluster.cursor import ORM
+from ...cluster.units import current_unit
 from ...errors import PoolTimeout
 from .. import aliases, wiring
 from ..routing import marking
@@ -80,8 +81,8 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             self.ops.__class__ = _operations(self.ops.__class__)
             self.has_reader = wiring.options().has_reader
 
-    def database(self) -> Database:
-        return aliases.database_for(self, self.get_connection_params())
+    def database(self, params: dict[str, Any]) -> Database:
+        return aliases.database_for(self, params)
 
     @functools.cached_property
     def wrap_database_errors(self) -> DatabaseErrorWrapper:
@@ -94,7 +95,7 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             ):
                 credentials.apply(login, conn_params)
             return super().get_new_connection(conn_params)
-        database = aliases.database_for(self, conn_params)
+        database = self.database(conn_params)
         # Wait-for-the-database loops call connect() or ensure_connection(), or open a first cursor.
         if not self._connects_lazily or database.writer.latest is None:
             database.first_contact()
@@ -173,6 +174,7 @@ class Pooled(StockWrapper):  # type: ignore[misc]
         if self.connection is not None:
             with self.wrap_database_errors:
                 self.connection.close()
+            current_unit().give_back_unpinned()
 
     def close_if_unusable_or_obsolete(self) -> None:
         # With CONN_MAX_AGE 0 it is closed in any case, and the stock checks would first wait for a connection.
