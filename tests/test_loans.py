@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from pool_integrations import PoolTimeout, use_pool
+from pool_integrations.pool import waiters
 
 from .servers import wait_until
 
@@ -50,6 +51,35 @@ def test_twenty_requests_share_two_connections_in_arrival_order(make_site, backe
     assert all(earlier < later for earlier, later in zip(finished, finished[3:], strict=False))
     stats = site.stats()
     assert stats.wait_count >= 5 and stats.wait_duration > 0.05 and stats.timeouts == 0
+
+
+@pytest.mark.parametrize(("deferral", "order"), [(0.01, ["older", "newer"]), (60, ["newer", "older"])])
+def test_a_request_that_comes_back_goes_ahead_of_newer_ones_once_its_deferral_is_over(
+    make_site, monkeypatch, deferral, order
+):
+    monkeypatch.setattr(waiters, "LONGEST_DEFERRAL", deferral)
+    site, served = make_site(MAX_OPEN=1), {}
+    has_left, may_return = threading.Event(), threading.Event()
+
+    def come_back(store):
+        store.names()
+        has_left.set()
+        may_return.wait(30)
+        served["older"] = store.read("clock_timestamp()")
+
+    with ThreadPoolExecutor() as threads:
+        replies = [threads.submit(site.get, come_back)]
+        has_left.wait(30)
+        with site.background() as store, store.transaction():
+            store.add("holds the only connection")
+            replies.append(threads.submit(site.get, lambda store: served.update(newer=store.read("clock_timestamp()"))))
+            wait_until(lambda: site.stats().waiting == 1)
+            time.sleep(0.02 if deferral < 1 else 1)  # No deferral outlasts the absence.
+            may_return.set()
+            wait_until(lambda: site.stats().waiting == 2)
+            time.sleep(0.02)
+    assert [reply.exception() for reply in replies] == [None, None]
+    assert sorted(served, key=served.get) == order
 
 
 def test_with_twenty_connections_nobody_waits(make_site, backends):

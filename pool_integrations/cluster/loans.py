@@ -190,6 +190,7 @@ class Loans:
         if self._named:
             self._drop_named(member, held_too=True)
         unit, visit, state = self._unit, self._visit, member.session
+        unit.active_at = time.monotonic()
         stays = (self.parks_pins and not unit.ended) if state.pinned else (unit.keeps_writes and visit.wrote)
         if not stays or member.pgconn.transaction_status != IDLE or (state.open_cursors and not state.pinned):
             pool_of(member).take_back(member)

@@ -135,7 +135,9 @@ class Reader:
             return run_id not in replicas or replicas[run_id].avoid_until < now
 
         try:
-            member = pool.lend(now, queue_until, patience, call.unit.started, suits if len(replicas) > 1 else None)
+            member = pool.lend(
+                now, queue_until, patience, *call.unit.standing(call.began), suits if len(replicas) > 1 else None
+            )
         except Exception:  # The pool has noted and logged it.
             return "reader_down"
         if member is not None:

@@ -65,7 +65,7 @@ class Reads(Loans):
             if not catalog.is_harmless(call.statement.names, member):
                 return "pinned"
             if (reason := self._read(reader, member, call)) is None:
-                call.visit.read_at = time.monotonic()
+                call.visit.read_at = call.unit.active_at = time.monotonic()
                 member.pool.slots.counters.reads += 1
             return reason
         except psycopg.errors.QueryCanceled:

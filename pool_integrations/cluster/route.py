@@ -102,11 +102,12 @@ class Route:
         """Wait for a connection, through an outage too."""
         now, slots = time.monotonic(), pool.slots
         deadline = began + unit.patience(slots.limits)
+        since, away = unit.standing(began)
         while True:
             given_up = slots.failing_since is not None and unit.is_request and self._is_long_out(pool, now)
             until = min(deadline, now + max(SHORTEST_PATIENCE, 3 * pool.dial_time)) if given_up else deadline
             try:
-                member = pool.lend(now, until, until, unit.started if unit.is_request else began)
+                member = pool.lend(now, until, until, since, away)
             except psycopg.OperationalError as error:
                 is_slow = isinstance(error, psycopg.errors.ConnectionTimeout | Silence)
                 if not self._may_mend(error) or (self.latest is None and unit.is_command and not is_slow):

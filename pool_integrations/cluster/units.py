@@ -55,6 +55,8 @@ class Unit:
     """A thread or an app context, which may run one command or many jobs."""
     may_use_reader = keeps_writes = ended = timed_out = False
     client: "Client | None" = None
+    active_at = math.inf
+    """When its last loan ended."""
 
     def __init__(self) -> None:
         self.started = time.monotonic()
@@ -67,6 +69,10 @@ class Unit:
 
     def patience(self, limits: Limits) -> float:
         return limits.timeout if self.is_request else limits.background_timeout
+
+    def standing(self, now: float) -> tuple[float, float]:
+        """For a pool's queue: the age of this work, and for how long it has been away from the database."""
+        return (self.started, max(now - self.active_at, 0.0)) if self.is_request else (now, 0.0)
 
     def give_back_unpinned(self) -> None:
         for visit in list(self.visits.values()):

@@ -99,12 +99,18 @@ class BoundedPool(Pool):
         return math.inf
 
     def lend(
-        self, now: float, queue_until: float, deadline: float, since: float, prefer: Preference | None = None
+        self,
+        now: float,
+        queue_until: float,
+        deadline: float,
+        since: float,
+        away: float = 0.0,
+        prefer: Preference | None = None,
     ) -> Member | None:
         """A live connection, or None if none came in time. A failed dial raises."""
         process.notice_fork()
         slots = self.slots
-        while (member := slots.acquire(self, now, queue_until, since, prefer)) is not None:
+        while (member := slots.acquire(self, now, queue_until, since, away, prefer)) is not None:
             now = time.monotonic()
             try:
                 usable = member.connected and not slots.is_due(member, now) and self.is_alive(member, now, deadline)

@@ -7,20 +7,18 @@ ever adds capacity.
 
 import bisect
 import copy
-import heapq
-import itertools
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .. import process
 from ..config import Limits
 from .member import Member
 from .stats import WAIT_BUCKETS, Counters, PoolStats, tally, tally_site
+from .waiters import Waiter, Waiters
 
 if TYPE_CHECKING:
     from .bounded import BoundedPool
@@ -34,13 +32,6 @@ FORGET_OUTAGE_AFTER = 65.0
 """Seconds without a failed dial. Longer than the usual gap between health checks."""
 
 Preference = Callable[[Member], bool]
-
-
-@dataclass(slots=True)
-class _Waiter:
-    pool: "BoundedPool"
-    wake: threading.Lock = field(default_factory=lambda: threading.Lock())
-    member: Member | None = None
 
 
 class Slots:
@@ -65,44 +56,39 @@ class Slots:
         """While set, only one caller at a time gets a slot to dial."""
         self.failed_at = 0.0
         self.last_failure: str | None = None
-        self._waiters: list[tuple[float, int, _Waiter]] = []
-        self._arrivals = itertools.count()
+        self._waiters = Waiters()
         self._serving = False
         self._lock = threading.RLock()
 
     def acquire(
-        self, pool: "BoundedPool", now: float, until: float, since: float, prefer: Preference | None = None
+        self, pool: "BoundedPool", now: float, until: float, since: float, away: float, prefer: Preference | None
     ) -> Member | None:
-        """An idle member or an empty slot, or None at `until`. The smallest `since` is served first."""
+        """An idle member or an empty slot, or None at `until`. `since` and `away` give the caller its place."""
         with self._lock:
             if not self._waiters and (member := self._take(pool, prefer)) is not None:
                 return member
             if until <= now:
                 return None
-            waiter = _Waiter(pool)
-            waiter.wake.acquire()
-            place = (since, next(self._arrivals), waiter)
             self.counters.wait_count += 1
-            heapq.heappush(self._waiters, place)
+            self._waiters.join(waiter := Waiter(pool), now, since, away)
             self._serve()
         try:
             pool.starving()
             waiter.wake.acquire(timeout=until - now)
         except BaseException:
-            if (member := self._stop_waiting(place, now)) is not None:
+            if (member := self._stop_waiting(waiter, now)) is not None:
                 self.release(member) if member.connected else self.discard(member)
             raise
-        return self._stop_waiting(place, now)
+        return self._stop_waiting(waiter, now)
 
-    def _stop_waiting(self, place: tuple[float, int, _Waiter], began: float) -> Member | None:
+    def _stop_waiting(self, waiter: Waiter, began: float) -> Member | None:
         waited = time.monotonic() - began
         with self._lock:
-            if place[2].member is None:
-                self._waiters = [other for other in self._waiters if other is not place]
-                heapq.heapify(self._waiters)
+            if waiter.member is None:
+                self._waiters.leave(waiter)
             self.counters.wait_duration += waited
             self.counters.wait_buckets[bisect.bisect_left(WAIT_BUCKETS, waited)] += 1
-        return place[2].member
+        return waiter.member
 
     def _take(self, pool: "BoundedPool", prefer: Preference | None = None) -> Member | None:
         idle = self.idle
@@ -125,13 +111,14 @@ class Slots:
         return idle.pop(0) if idle else None
 
     def _serve(self) -> None:
-        while self._waiters and not self._serving:
+        while self._waiters and not self._serving and (self.idle or len(self.members) < self.limits.max_open):
             self._serving = True
             try:
-                member = self._take(self._waiters[0][2].pool)
+                waiter = self._waiters.first()
+                member = self._take(waiter.pool)
                 free = len(self.idle) - len(self.members)
                 if member is not None:
-                    waiter = heapq.heappop(self._waiters)[2]
+                    self._waiters.leave(waiter)
                     waiter.member = member
                     waiter.wake.release()
             finally:

@@ -7,7 +7,10 @@ from .outcomes import compare, run_pytest
 
 SERIES = {"sqlalchemy-2.0": "sqlalchemy>=2.0,<2.1", "sqlalchemy-2.1": "sqlalchemy>=2.1,<2.2"}
 SET_UP = "CREATE SCHEMA test_schema; CREATE SCHEMA test_schema_2; CREATE EXTENSION hstore; CREATE EXTENSION btree_gist"
-ALLOWED = {}
+ALLOWED = {
+    "*AutocommitIsolationTest*.test_autocommit_block*": "counts the calls of rollback() on close; "
+    "the Flask adapter's pool rolls back only a transaction that is open"
+}
 
 
 def run(options):
