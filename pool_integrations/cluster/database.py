@@ -16,6 +16,7 @@ from .idle_info import IdleInfo
 from .reader import Reader
 from .route import Route
 from .units import current_unit
+from .writer import WriterRoute
 
 _UTC = {"UTC", "Etc/UTC"}
 
@@ -46,7 +47,7 @@ class Database:
             )
         self.name, self.options, self.params, self.origin = name, options, params, origin
         self.key = key
-        self.writer = Route(self, "writer")
+        self.writer = WriterRoute(self)
         self.reader = Reader(self) if options.reader is not None else None
         self.info: IdleInfo | None = None
         self.autocommit = False

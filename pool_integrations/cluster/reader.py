@@ -36,7 +36,7 @@ SEEK_ANOTHER_AFTER = 5.0
 class Reader:
     def __init__(self, database: "Database") -> None:
         self.database = database
-        self.route = Route(database, "reader")
+        self.route = Route(database)
         self.max_lag = database.options.max_lag
         self.freshness = Freshness(self.max_lag)
         self.is_off = False

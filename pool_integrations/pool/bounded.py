@@ -9,43 +9,27 @@ from datetime import timedelta
 from typing import Any, Self
 
 import psycopg
-from sqlalchemy import event, exc
-from sqlalchemy.engine import Dialect, ExceptionContext
+from sqlalchemy import event
+from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
 from sqlalchemy.pool.base import _ConnectionRecord
 
 from .. import process
 from ..config import DEFAULT, read_limits
-from ..errors import ConfigurationError, PoolTimeout
+from ..errors import ConfigurationError
 from . import dial, housekeeping
 from .member import IDLE, Member, Silence
 from .registry import slots_for
 from .sites import call_site
 from .slots import Preference, Slots
 from .stats import address_of
+from .timeouts import keep_timeout_type, timed_out
 
 PING_AFTER = 1.0
 REDIAL_PAUSE = 0.05
 MEMBER = "pool_integrations.member"
 
 Seconds = float | str | timedelta | None
-
-
-class EngineTimeout(PoolTimeout, exc.OperationalError, exc.TimeoutError):
-    """A PoolTimeout as an Engine raises it: handlers written for a stock pool catch it too."""
-
-    def __init__(self, timeout: PoolTimeout) -> None:
-        self.statement = self.params = self.ismulti = None
-        self.orig, self.hide_parameters, self.connection_invalidated = timeout, True, False
-        self.detail: list[str] = []
-        self._info, self._encoding, self._pgconn = None, "utf-8", None
-        self.args = timeout.args
-
-    def __str__(self) -> str:
-        return str(self.orig)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.orig,)
 
 
 class BoundedPool(Pool):
@@ -84,7 +68,7 @@ class BoundedPool(Pool):
             if dialect.driver != "psycopg" or dialect.is_async:
                 raise ConfigurationError("BoundedPool needs a synchronous postgresql+psycopg:// engine")
             event.listen(dialect, "do_connect", _connect)
-            event.listen(dialect, "handle_error", _keep_timeout_type, retval=True)
+            event.listen(dialect, "handle_error", keep_timeout_type, retval=True)
             # First, so that the app's own listeners see the host that is really dialled.
             dialect.dispatch.do_connect.listeners.rotate(1)
 
@@ -228,26 +212,13 @@ class BoundedPool(Pool):
         for key, value in dial.NETWORK_DEFAULTS.items():
             params.setdefault(key, value)
 
-    def timed_out(self, waited: float) -> PoolTimeout:
-        self.slots.counters.timeouts += 1
-        stats = self.slots.snapshot()
-        lines = [
-            f"no usable connection in the {self.slots} after {waited:.1f} s: {stats.in_use} of MAX_OPEN "
-            f"{stats.max_open} in use, {stats.idle} idle, {stats.waiting} waiting. Run poolcheck for the remedy."
-        ]
-        lines += [f"  held {held.seconds:.1f} s ({held.kind}) by {held.site}" for held in stats.holders[:3]]
-        if stats.last_failure:
-            ago = time.monotonic() - self.slots.failed_at
-            lines.append(f"  last connect failure, {ago:.1f} s ago: {stats.last_failure}")
-        return PoolTimeout("\n".join(lines))
-
     # The rest is SQLAlchemy's contract for pool classes, underscore names included.
 
     def _do_get(self) -> ConnectionPoolEntry:
         now = time.monotonic()
         deadline = now + self.slots.limits.timeout
         if (member := self.lend(now, deadline, deadline, now)) is None:
-            raise self.timed_out(time.monotonic() - now)
+            raise timed_out(self.slots, time.monotonic() - now)
         member.kind, member.site = "checkout", call_site(sys._getframe(4))
         return member.record  # type: ignore[no-any-return]
 
@@ -316,9 +287,3 @@ def record_is_sound(member: Member) -> bool:
 def _connect(dialect: Dialect, record: ConnectionPoolEntry | None, args: Any, params: dict[str, Any]) -> Any:
     member = record and (record.record_info or {}).get(MEMBER)
     return member.pool.adjust(member, params) if member else None
-
-
-def _keep_timeout_type(context: ExceptionContext) -> BaseException | None:
-    if isinstance(context.original_exception, PoolTimeout):
-        return EngineTimeout(context.original_exception)
-    return None
