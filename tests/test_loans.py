@@ -28,16 +28,15 @@ class Undo(Exception):
 
 def test_twenty_requests_share_two_connections_in_arrival_order(make_site, backends, cluster, admin):
     site = make_site(MAX_OPEN=2)
-    site.get(lambda store: store.read("pg_sleep(0)::text || clock_timestamp()"))
+    sleeping = "(SELECT pg_sleep(0.05)::text || clock_timestamp() FROM one)"
+    site.get(lambda store: store.read(sleeping))
     seen = set()
     with cluster.primary.connect(site.dbname) as gate, ThreadPoolExecutor(20) as threads:
         gate.execute("BEGIN; LOCK one")
         replies = []
         for number in range(20):
-            replies.append(
-                threads.submit(site.get, lambda store: store.read("pg_sleep(0.05)::text || clock_timestamp()"))
-            )
-            wait_until(lambda: (stats := site.stats()).in_use + stats.waiting == number + 1 or replies[-1].done())  # noqa: B023
+            replies.append(threads.submit(site.get, lambda store: store.read(sleeping)))
+            wait_until(lambda: (stats := site.stats()).in_use + stats.waiting == number + 1)  # noqa: B023
         began = time.monotonic()
         health = site.request(path="/health/pool")
         assert (health.status, time.monotonic() - began < 2) == (200, True)
@@ -50,7 +49,7 @@ def test_twenty_requests_share_two_connections_in_arrival_order(make_site, backe
     # Two run side by side, so a request may finish just before the one ahead of it.
     assert all(earlier < later for earlier, later in zip(finished, finished[3:], strict=False))
     stats = site.stats()
-    assert stats.wait_count >= 5 and stats.wait_duration > 0.05 and stats.timeouts == 0
+    assert stats.wait_count == 18 and stats.wait_duration > 0.05 and stats.timeouts == 0
 
 
 @pytest.mark.parametrize(("deferral", "order"), [(0.01, ["older", "newer"]), (60, ["newer", "older"])])
@@ -363,7 +362,7 @@ def test_a_long_loan_is_reported_with_its_call_site(make_site, caplog):
 
 def test_lease_request_holds_one_connection_and_always_resets(make_site, admin):
     admin("""CREATE FUNCTION leak() RETURNS trigger LANGUAGE plpgsql
-             AS $$ BEGIN SET lock_timeout = '9s'; RETURN NEW; END $$;
+             AS $$ BEGIN EXECUTE concat('S', 'ET lock_timeout = 9'); RETURN NEW; END $$;
              CREATE TRIGGER leak BEFORE INSERT ON item FOR EACH ROW EXECUTE FUNCTION leak()""")
     site = make_site(MAX_OPEN=1, LEASE="request")
     assert site.get(lambda store: (store.names(), site.stats().in_use)) == ([], 1)

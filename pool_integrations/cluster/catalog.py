@@ -1,11 +1,13 @@
 """What the server knows of the names in a statement: volatile functions, and views that call them."""
 
 import json
+import math
 import time
 
 import psycopg
 
 from ..pool.member import IDLE, Member
+from . import sources
 from .statements import TRANSACTION_BUILTINS, WRITING_BUILTINS
 
 MAX_NAMES = 20_000
@@ -22,8 +24,8 @@ _HARMLESS_BUILTINS = frozenset(
 def _is_unsafe(allowed: frozenset[str]) -> str:
     """SQL, about `p` in pg_proc. A user's own function that borrows a built-in's name is not trusted."""
     return (
-        f"p.provolatile = 'v' AND NOT (p.proname = ANY ('{{{','.join(sorted(allowed))}}}') "
-        "AND (p.prolang IN (12, 13) OR p.pronamespace = 11))"
+        f"(p.provolatile = 'v' AND NOT (p.proname = ANY ('{{{','.join(sorted(allowed))}}}') "
+        f"AND (p.prolang IN (12, 13) OR p.pronamespace = 11)) OR {sources.SETS_STATE})"
     )
 
 
@@ -68,6 +70,22 @@ class Catalog:
         self.opaque: frozenset[str] = frozenset()
         """Unsafe calls into other languages, such as dblink's, whose state no reset can reach."""
         self.expires_at = time.monotonic() + REFRESH_AFTER
+        self._of_writes = (-math.inf, True)
+
+    def writes_set_state(self, member: Member) -> bool:
+        """Whether a trigger, a default or a constraint may leave session state. May ask on the member."""
+        expires_at, answer = self._of_writes
+        if (now := time.monotonic()) >= expires_at:
+            if expires_at > -math.inf:  # Other threads go on with the last answer meanwhile.
+                self._of_writes = (now + 1, answer)
+            try:
+                answer = sources.writes_set_state(member, now + member.pool.slots.limits.timeout)
+            except psycopg.Error:
+                if member.pgconn.transaction_status != IDLE:
+                    raise
+                return True
+            self._of_writes = (now + REFRESH_AFTER, answer)
+        return answer
 
     def is_harmless(self, names: frozenset[str], member: Member) -> bool:
         """Whether nothing behind these names can write or set state. May ask on the member."""

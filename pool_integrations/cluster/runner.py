@@ -134,6 +134,9 @@ class Runner(Reads):
                 state.reset = None
             if statement.pin == "statement":
                 writer.catalog.forget()
+        may_fire = statement.writes and statement.names and not state.pinned and status != FAILED_TRANSACTION
+        if may_fire and writer.catalog.writes_set_state(member):
+            self.note_pin(member, "trigger")
         if statement.writes or (not is_harmless and statement.names):
             state.last_writer = self._uncommitted = visit
             visit.written_on = state

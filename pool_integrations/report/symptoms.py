@@ -26,6 +26,7 @@ _HELD = {
 PIN_REMEDIES = {
     "set": "Use SET LOCAL in a transaction, or SESSION for a setting that every connection needs.",
     "function": "Declare the function STABLE or IMMUTABLE if it is.",
+    "trigger": "A trigger, default or constraint sets session state. Make that local to the transaction.",
     "statement": "Move DDL, temporary tables, COPY and LISTEN out of requests, or into use_pool().",
     "driver": "Use the framework's cursor in place of the driver's connection.",
     "connection_created": "Move the connection_created handler's settings to SESSION.",
