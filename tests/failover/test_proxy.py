@@ -51,7 +51,7 @@ def test_ordinary_work_sends_nothing_that_would_pin_rds_proxy(proxied, cluster, 
     assert site.request(path="/health/pool").status == 200
     log = cluster.primary.log.read_bytes()[start:].decode()
     messages = re.findall(r"LOG:  (?:statement|execute [^:]*): (.*(?:\n\t.*)*)", log)
-    statements = [part.strip() for message in messages for part in message.split(";")]
+    statements = [part.strip() for message in messages for part in re.sub("'[^']*'", "", message).split(";")]
     assert sum("INSERT INTO" in statement for statement in statements) == 8
     # PgBouncer itself hands a client's start-up parameters to the server with SET.
     ours = [

@@ -1,5 +1,6 @@
 """The three commands, the system checks and the output."""
 
+import functools
 import json
 import os
 import pty
@@ -109,7 +110,10 @@ def test_watch_follows_the_server_through_an_outage(cluster):
     endpoint = cluster.endpoint(cluster.primary)
     terminal, child = pty.openpty()
     argv = [SCRIPT, endpoint.url(), "--watch"]
-    with subprocess.Popen(argv, stdin=child, stdout=child, env=os.environ | {"TERM": "xterm"}) as process:
+    # A suite that a shell started in the background ignores SIGINT, and its children would too.
+    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    env = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(argv, stdin=child, stdout=child, env=env, preexec_fn=hear_ctrl_c) as process:
         os.close(child)
         screen = b""
         try:
