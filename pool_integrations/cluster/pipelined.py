@@ -12,6 +12,8 @@ import psycopg
 from psycopg import generators, pq
 
 _FATAL = pq.ExecStatus.FATAL_ERROR
+_SYNC = pq.ExecStatus.PIPELINE_SYNC
+_MOST_STRAY_ERRORS = 4
 
 Around = tuple[Sequence[bytes], Sequence[bytes]]
 
@@ -37,12 +39,16 @@ def _send_surrounded(
     pgconn.pipeline_sync()
     yield from generators.send(pgconn)
     results = []
-    for _ in range(len(before) + (failure is None) + len(after) + 1):
+    # A dying server and its proxy each add an error that answers no command, and hang up in place of the sync.
+    for _ in range(len(before) + 1 + len(after) + 1 + _MOST_STRAY_ERRORS):
         results += yield from generators.fetch_many(pgconn)
-        if results and results[-1].status == _FATAL:
-            failure = failure or psycopg.errors.error_from_result(results[-1], encoding=self._encoding)
-            if pgconn.status == pq.ConnStatus.BAD:
-                raise failure
+        if pgconn.status == pq.ConnStatus.BAD or (results and results[-1].status == _SYNC):
+            break
+    if failure is None and (errors := [result for result in results if result.status == _FATAL]):
+        failure = psycopg.errors.error_from_result(errors[0], encoding=self._encoding)
+    if not results or results[-1].status != _SYNC:
+        pgconn.finish()
+        raise failure or psycopg.OperationalError("the connection is lost")
     pgconn.exit_pipeline_mode()
     if failure is not None:
         raise failure

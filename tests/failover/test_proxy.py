@@ -1,6 +1,7 @@
 """PROXY, behind a real PgBouncer in transaction mode, and by RDS Proxy's documented rules."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -105,3 +106,15 @@ def test_a_reader_behind_its_own_proxy_serves_reads(proxied, cluster):
 def test_rds_proxy_is_known_by_its_name_and_refuses_what_cannot_work(open_site, pool, remedy):
     with pytest.raises(Exception, match=remedy):
         open_site(SimpleNamespace(host=f"shop.proxy-{SUFFIX}", port=5432), "shop", pool)
+
+
+@pytest.mark.parametrize("framework", ["flask"])
+def test_a_read_is_run_again_when_the_proxy_adds_its_own_last_words_to_the_servers(proxied, admin):
+    site = proxied()
+    sleepers = "FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
+    with ThreadPoolExecutor() as threads:
+        for _ in range(5):
+            reply = threads.submit(site.get, lambda store: store.read("pg_sleep(0.3)::text || 'done'"))
+            wait_until(lambda: reply.done() or admin(f"SELECT pg_terminate_backend(pid) {sleepers}"))  # noqa: B023
+            assert reply.result() == "done"
+    assert site.stats().retries
