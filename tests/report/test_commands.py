@@ -140,7 +140,7 @@ def test_system_checks_warn_without_connecting(project, cluster):
 
 
 def test_start_up_loads_nothing_that_only_reports_need(project):
-    heavy = "{'rich', 'prometheus_client', 'pool_integrations.report.otel', 'pool_integrations.sizing'}"
+    heavy = {"prometheus_client", *(f"pool_integrations.{name}" for name in ("report.render", "report.otel", "sizing"))}
     for framework in ("django", "flask"):
         program = f"import sys, threading, {framework}_app; print({heavy} & set(sys.modules), threading.active_count())"
         assert run("-c", program, env=project(framework, METRICS="prometheus").env).stdout == "set() 1\n"
