@@ -26,7 +26,7 @@ class Workload:
     delays: tuple[int, ...] = (1, 0)
     unchecked_at: tuple[int, ...] = (1, 0)
     """The delays at which peers also run with their check off."""
-    rounds: int = 5
+    rounds: int = 9
     seconds: float = 0.035
     """Of one round. With 0, a round is one request."""
     targets: tuple[Target, ...] = ()
@@ -50,12 +50,12 @@ def _routed(name, title, consistency, cookie="theme=dark"):
 
 
 def _large(name, title, **more):
-    return Workload(name, title, name, **{"rounds": 3, "seconds": 0, "unchecked_at": (), **more})
+    return Workload(name, title, name, **{"rounds": 7, "seconds": 0, "unchecked_at": (), **more})
 
 
 def _bare(threads):
     title = f"Bare pool, one read, {threads:,} thread{'s' * (threads > 1)}"
-    return Workload(f"pool-{threads}", title, "one_read", ("pool",), threads, rounds=3, seconds=0.15)
+    return Workload(f"pool-{threads}", title, "one_read", ("pool",), threads, rounds=5, seconds=0.15)
 
 
 def _shop(server, title, **more):
@@ -63,7 +63,7 @@ def _shop(server, title, **more):
     return Workload(f"shop-{server}", f"Example shop under wrk, {title}", "products", **more)
 
 
-_WAITING = {"rounds": 3, "seconds": 1, "unchecked_at": (1,)}
+_WAITING = {"rounds": 3, "seconds": 3, "unchecked_at": (1,)}
 _TARGET_ROWS = (
     Workload(
         "read-wait-read",
@@ -89,7 +89,7 @@ _TARGET_ROWS = (
         "one-read",
         "One read",
         "one_read",
-        rounds=7,
+        rounds=15,
         targets=(
             Target("django", "round_trips", 1),
             Target("flask", "round_trips", 1),
@@ -108,7 +108,7 @@ _TARGET_ROWS = (
         "ten-reads",
         "Ten reads",
         "ten_reads",
-        rounds=9,
+        rounds=15,
         seconds=0.05,
         targets=(Target("django", "time", 1.15, "persistent", goal=1.05, delay=0),),
     ),
