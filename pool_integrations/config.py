@@ -128,12 +128,27 @@ class Options:
         return DatabaseOptions(pools={DEFAULT: limits, **named}, service=self.name, **given)
 
 
+def settings_in(look_up: Callable[[str], object]) -> object:
+    """DATABASE_POOL, from among an app's settings. Under a near name it would be ignored without a word."""
+    if (found := look_up("DATABASE_POOL")) is None:
+        for name in ("DATABASE_POOLS", "DATABASES_POOL"):
+            if isinstance(other := look_up(name), Mapping) and not KEYS.keys().isdisjoint(other):
+                raise ConfigurationError(f"{name} is not read: rename it to DATABASE_POOL")
+    return found
+
+
 def read_limits(settings: Mapping[str, object], where: str) -> Limits:
     return Limits(**_read(settings, _LIMIT_KEYS, where))
 
 
 _Reader = Callable[[Any], Any]
 _NEVER_SHOWN = {"HEALTH_TOKEN", "READER", "CREDENTIALS", "CACHE", "SESSION"}
+_IN_OTHER_POOLS = (
+    dict.fromkeys(("MAX_SIZE", "POOL_SIZE", "SIZE", "MAX_OVERFLOW", "MAX_CONNS", "MAX_CONNECTIONS"), "MAX_OPEN")
+    | dict.fromkeys(("MAX_AGE", "CONN_MAX_AGE", "RECYCLE", "POOL_RECYCLE"), "MAX_LIFETIME")
+    | dict.fromkeys(("REPLICA", "REPLICAS", "READ_REPLICA"), "READER")
+)
+"""Names whose nearest spelling here would mean something else."""
 
 
 class _Nested:
@@ -150,7 +165,7 @@ class _Nested:
 
 def _read(settings: object, keys: Mapping[str, _Reader], where: str) -> dict[str, Any]:
     if not isinstance(settings, Mapping):
-        raise ConfigurationError(f"{where} is a {type(settings).__name__}: give a dict of {', '.join(keys)}")
+        raise ConfigurationError(f"{where} is of type {type(settings).__name__}: give a dict of {', '.join(keys)}")
     result: dict[str, Any] = {}
     for typed, value in settings.items():
         key = str(typed).strip().upper()
@@ -161,7 +176,8 @@ def _read(settings: object, keys: Mapping[str, _Reader], where: str) -> dict[str
         shown = f" = {value!r}" if harmless and key not in _NEVER_SHOWN else ""
         path = f'{where}["{typed}"]'
         if key not in keys:
-            raise ConfigurationError(f"{path}{shown} is not a setting here: {values.nearest(key, keys)}")
+            hint = values.nearest(_IN_OTHER_POOLS.get(key, key), keys)
+            raise ConfigurationError(f"{path}{shown} is not a setting here: {hint}")
         read = keys[key]
         try:
             if _is_off(key, value):
@@ -184,12 +200,14 @@ def _reader(value: object) -> str | dict[str, str]:
     if address.lower() == "auto":
         return "auto"
     if "://" in address:
+        url = re.sub(r"^(postgres(ql)?|postgis|pgsql|psql)(\+\w+)?://", "postgresql://", address)
         try:
-            url = re.sub(r"^(postgres(ql)?|postgis|pgsql|psql)(\+\w+)?://", "postgresql://", address)
             params = {key: str(part) for key, part in conninfo_to_dict(url).items()}
         except psycopg.Error:
             params = {}
-        if not params.get("host") or "@" in params["host"] or not params.get("port", "0").replace(",", "").isdigit():
+        # A bare "@" or "/" in the password would move part of it into the host, port or name, which errors show.
+        is_misread = "@" in params.get("host", "") or re.match(r"\w+://[^/]*/[^?]*@", url)
+        if not params.get("host") or is_misread or not params.get("port", "0").replace(",", "").isdigit():
             raise ValueError("give a URL like postgresql://user:password@host:5432/name, percent-encoded")
         return params
     if address.startswith("/") or re.fullmatch(r"[0-9a-fA-F]*(:[0-9a-fA-F]*){2,}", address):

@@ -22,6 +22,8 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
 
 def text(value: object) -> str:
+    if isinstance(value, int | float):
+        raise ValueError("give text, in quotes if it could be taken for a number")
     if not isinstance(value, str) or not value.strip().isprintable():
         raise ValueError("give one line of text")
     return value.strip()
@@ -84,7 +86,8 @@ def choice(*known: str) -> Callable[[object], str]:
 
 def items(value: object) -> list[Any]:
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
+        # An environment variable may hold "a, b", "a b" or a list as JSON or Python would print it.
+        return [part.strip("'\"") for part in re.findall(r'(?:"[^"]*"|[^\s,;\[\]()])+', value)]
     if isinstance(value, Mapping) or not isinstance(value, Iterable):
         raise ValueError("give a list, or text with commas")
     return list(value)

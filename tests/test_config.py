@@ -5,9 +5,11 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pool_integrations import ConfigurationError
-from pool_integrations.config import KEYS, Limits, Options
+from pool_integrations.config import KEYS, Limits, Options, settings_in
 
 CLUSTER = "shop.cluster-abc123.eu-west-1.rds.amazonaws.com"
 
@@ -52,6 +54,7 @@ def test_health_path(given, path):
         ("[::1]:5433", {"host": "::1", "port": "5433"}),
         ("postgresql+psycopg://ro:p%40ss@r/shop", {"host": "r", "user": "ro", "password": "p@ss", "dbname": "shop"}),
         ("postgres://r:5433?sslmode=require", {"host": "r", "port": "5433", "sslmode": "require"}),
+        ("postgres://r/a%40b?user=me@there", {"host": "r", "dbname": "a@b", "user": "me@there"}),
         ("AUTO", {"host": CLUSTER.replace("cluster-", "cluster-ro-")}),
     ],
 )
@@ -63,6 +66,11 @@ def test_reader_forms(given, params):
     ("settings", "words"),
     [
         ({"MAX_OPN": 20}, """["MAX_OPN"] = 20 is not a setting here: did you mean 'MAX_OPEN'"""),
+        ({"max_size": 20}, "did you mean 'MAX_OPEN'"),
+        ({"POOL_SIZE": 20}, "did you mean 'MAX_OPEN'"),
+        ({"MAX_AGE": 60}, "did you mean 'MAX_LIFETIME'"),
+        ({"REPLICA": "r"}, "did you mean 'READER'"),
+        ({"HEALTH_TOKEN": 1e5}, "in quotes"),
         ({"MAX_OPEN": 0}, "= 0 cannot be used: give a whole number, 1 or more; the cap cannot be turned off"),
         ({"MAX_OPEN": True}, "give a whole number"),
         ({"MAX_OPEN": "2.5"}, "'2.5' cannot be used"),
@@ -90,6 +98,8 @@ def test_a_bad_setting_names_the_cause_and_the_remedy(settings, words):
     [
         {"READER": "postgres://u:hunter2@x@r/db"},
         {"READER": "postgres://u:hunter2/x@r/db"},
+        {"READER": "postgres://u:12/hunter2@r/db"},
+        {"READER": "postgres://u:x@y/hunter2@r/db"},
         {"READER": "u:hunter2@r"},
         {"READR": "postgres://u:hunter2@r/db"},
         {"HEALTH_TOKN": "hunter2"},
@@ -101,6 +111,28 @@ def test_an_error_never_shows_a_secret(settings):
     with pytest.raises(ConfigurationError) as caught:
         database(settings)
     assert "hunter2" not in str(caught.value)
+
+
+@given(st.text("12ab/@:?#[], ", min_size=1, max_size=8))
+def test_a_password_that_is_not_percent_encoded_is_read_whole_or_refused(password):
+    try:
+        reader = database({"READER": f"postgres://u:{password}@r/db"}).reader
+    except ConfigurationError:
+        return
+    assert (reader.keys(), reader["host"], reader["dbname"]) == ({"user", "password", "host", "dbname"}, "r", "db")
+
+
+@pytest.mark.parametrize(
+    "typed", ["item, sale", "item sale", '["item", "sale"]', "['item', 'sale']", '(public."item"; public.sale,)']
+)
+def test_a_list_may_be_one_string(typed):
+    assert database({"WRITER_TABLES": typed}).writer_tables == {"item", "sale"}
+
+
+def test_the_settings_are_not_ignored_under_a_near_name():
+    with pytest.raises(ConfigurationError, match="rename it to DATABASE_POOL"):
+        settings_in({"DATABASE_POOLS": {"MAX_OPEN": 2}}.get)
+    assert settings_in({"DATABASE_POOLS": {"of another package": 2}}.get) is None
 
 
 def test_a_repr_never_shows_a_secret():

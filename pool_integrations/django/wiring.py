@@ -14,7 +14,7 @@ from django.db.utils import load_backend
 
 from .. import report
 from ..cluster import Database, clients
-from ..config import Options
+from ..config import Options, settings_in
 from ..errors import ConfigurationError
 
 MIDDLEWARE = "pool_integrations.django.middleware.PoolMiddleware"
@@ -39,7 +39,10 @@ def as_improperly_configured() -> Iterator[None]:
 def options() -> Options:
     module = getattr(settings, "SETTINGS_MODULE", None) or os.environ.get("DJANGO_SETTINGS_MODULE") or "django"
     with as_improperly_configured():
-        return Options.read(getattr(settings, "DATABASE_POOL", None), project=module.partition(".")[0])
+        for alias, own in settings.DATABASES.items():
+            if "DATABASE_POOL" in own:
+                raise ConfigurationError(f"DATABASE_POOL is not read inside DATABASES[{alias!r}]: move it to the top")
+        return Options.read(settings_in(lambda name: getattr(settings, name, None)), project=module.partition(".")[0])
 
 
 def _forget_options(setting: str, **_: Any) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy.pool import StaticPool
 from .. import report
 from ..cluster import Database, clients
 from ..cluster.tasks import follow_celery
-from ..config import DEFAULT, Options
+from ..config import DEFAULT, Options, settings_in
 from ..errors import ConfigurationError
 from ..report.urls import HealthUrls
 from . import engines
@@ -79,7 +79,7 @@ def _state() -> _State:
 
 
 def _read_options(app: Flask) -> Options:
-    return Options.read(app.config.get("DATABASE_POOL"), project=app.name.partition(".")[0])
+    return Options.read(settings_in(app.config.get), project=app.name.partition(".")[0])
 
 
 def _database_config(app: Flask) -> dict[str, Any]:
