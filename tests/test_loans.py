@@ -189,6 +189,13 @@ def test_a_reset_keeps_the_connection_and_restores_session(make_site):
     assert site_of_pin.startswith("set at tests/sites/") and count == 1
 
 
+def test_a_session_setting_that_the_server_refuses_is_named_and_leaves_no_connection(make_site, backends):
+    site = make_site(SESSION={"statement_timeout": "5 sec"})
+    errors = [site.request(lambda store: store.names()).error for _ in range(3)]
+    assert all('["SESSION"]["statement_timeout"] is refused' in str(error) for error in errors)
+    wait_until(lambda: not backends())
+
+
 def test_use_of_the_driver_pins_and_nothing_of_it_is_passed_on(make_site):
     site = make_site(MAX_OPEN=1)
     notices = []

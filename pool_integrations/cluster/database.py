@@ -78,7 +78,8 @@ class Database:
         if self.origin.role:
             settings.append(("role", self.origin.role))
         resettable = not self.options.proxy and self.origin.setup_key() is not None
-        return session.set_up(member, settings, deadline, resettable=resettable)
+        with session.naming_refused(self.options.session):
+            return session.set_up(member, settings, deadline, resettable=resettable)
 
     def remember(self, member: Member) -> None:
         """Note what a new writer connection is like, for logical connections that hold none."""
@@ -106,6 +107,7 @@ class Database:
         pool = (self.reader.route if self.reader and role == "reader" else self.writer).main
         connection: Any = pool._invoke_creator(pool.new_record(Member(pool, generation=-1)))
         connection.autocommit, connection.prepare_threshold = True, None
+        session.apply(self.options.session, connection)
         return connection  # type: ignore[no-any-return]
 
     def retire(self) -> None:

@@ -214,7 +214,7 @@ class LogicalConnection(Runner):
         process.notice_fork()
         if self.member is not None and self.member.connected:
             return self.pin("driver").fileno()
-        raise psycopg.InterfaceError("no physical connection is on loan")
+        raise psycopg.InterfaceError("no physical connection is on loan: run LISTEN first, or use pgconn.socket")
 
     def cancel(self) -> None:
         self.cancel_safe()

@@ -157,7 +157,11 @@ class Route:
             logger.info("%s is back after %.1f s", self, time.monotonic() - since)
 
     def _check_role(self, member: Member, deadline: float) -> None:
-        """Any node will do as a reader."""
+        """Any node will do as a reader, but only the writer's database. A proxy may give it another name."""
+        writer, found = self.database.writer.latest, member.session.dbname
+        expected = (writer.dbname if writer else self.database.params.get("dbname")) or found
+        if found != expected:
+            raise ConfigurationError(f"READER leads to database {found!r}, not {expected!r}: correct its URL")
 
     def has_replaced(self, member: Member) -> bool:
         return False

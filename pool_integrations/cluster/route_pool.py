@@ -46,8 +46,7 @@ class RoutePool(BoundedPool):
 
         def create(rec: Any) -> Any:
             connection = creator(rec)
-            connection.execute(session.assignments(self.route.database.options.session.items(), connection))
-            connection.commit()
+            session.apply(self.route.database.options.session, connection)
             return connection
 
         return create

@@ -1,12 +1,14 @@
 """A physical connection's session: its set-up, what it is connected to, and its reset."""
 
+import contextlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from psycopg import Connection, IsolationLevel, sql
+from psycopg import Connection, Error, IsolationLevel, sql
 
+from ..errors import ConfigurationError
 from ..pool.member import IDLE, Member
 
 Modes = tuple[IsolationLevel | None, bool | None, bool | None]
@@ -19,8 +21,8 @@ READ_ONLY_FLAG = b"default_transaction_read_only"
 _CANNOT_WRITE = """pg_is_in_recovery() OR CASE WHEN current_setting('default_transaction_read_only')::bool
     THEN (SELECT source NOT IN ('client', 'session', 'user', 'database user') FROM pg_catalog.pg_settings
           WHERE name = 'default_transaction_read_only') ELSE false END"""
-_IDENTIFY = f"""SELECT {RUN_ID}, concat(inet_server_addr(), ':', inet_server_port()), pg_is_in_recovery(),
-    {_CANNOT_WRITE}, current_setting('default_transaction_isolation') LIKE 'read %',
+_IDENTIFY = f"""SELECT {RUN_ID}, concat(inet_server_addr(), ':', inet_server_port()), current_database(),
+    pg_is_in_recovery(), {_CANNOT_WRITE}, current_setting('default_transaction_isolation') LIKE 'read %',
     to_regproc('aurora_replica_status') IS NOT NULL
         OR current_setting('rds.extensions', true) LIKE '%aurora_stat_utils%'""".encode()
 
@@ -36,6 +38,7 @@ class Session:
     run_id: str
     """Names one run of one server."""
     node: str
+    dbname: str
     address: tuple[str, int] | None
     in_recovery: bool
     cannot_write: bool
@@ -61,16 +64,41 @@ def assignments(settings: Iterable[tuple[str, str]], connection: Connection[Any]
     return b"".join(assignment.format(name, value).as_bytes(connection) for name, value in settings)
 
 
+@contextlib.contextmanager
+def naming_refused(settings: Mapping[str, str]) -> Iterator[None]:
+    """Turn the server's refusal of one of SESSION's entries into an error that says where it came from."""
+    try:
+        yield
+    except Error as error:
+        refusal = error.diag.message_primary if error.diag.severity_nonlocalized == "ERROR" else None
+        if refusal and (named := [name for name in settings if name.lower() in refusal.lower()]):
+            where = f'DATABASE_POOL["SESSION"]["{max(named, key=len)}"]'
+            raise ConfigurationError(f"{where} is refused by the server ({refusal}): correct or remove it") from None
+        raise
+
+
+def apply(settings: Mapping[str, str], connection: Connection[Any]) -> None:
+    """SESSION alone, on a connection that no slot holds yet, and so is closed here if that fails."""
+    try:
+        with naming_refused(settings):
+            connection.execute(assignments(settings.items(), connection))
+        connection.commit()
+    except BaseException:
+        connection.close()
+        raise
+
+
 def set_up(member: Member, settings: list[tuple[str, str]], deadline: float, *, resettable: bool) -> Session:
     connection = member.connection
     if member.pgconn.transaction_status != IDLE:
         member.ask(b"COMMIT", deadline)
     setup = assignments(settings, connection)
-    [(run_id, node, *flags)] = member.ask(setup + _IDENTIFY, deadline)
+    [(run_id, node, dbname, *flags)] = member.ask(setup + _IDENTIFY, deadline)
     in_recovery, cannot_write, read_committed, aurora = (flag == "t" for flag in flags)
     return Session(
         run_id=str(run_id),
         node=str(node),
+        dbname=str(dbname),
         address=member.address,
         in_recovery=in_recovery,
         cannot_write=cannot_write,

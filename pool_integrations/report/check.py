@@ -9,6 +9,7 @@ import psycopg
 
 from ..cluster import labels
 from ..config import DEFAULT, Options, Service
+from ..errors import ConfigurationError
 from ..sizing import capacity, plan, settings
 from ..sizing.budget import Demand, following_max_open
 from ..sizing.facts import Client, Facts, read_facts
@@ -163,7 +164,9 @@ def _ask_servers(app: App, findings: list[Finding]) -> dict[tuple[str, str], Fac
         for role in endpoints_of(database):
             try:
                 with database.connect_directly(role) as connection:
-                    facts[database.name, role] = read_facts(connection)
+                    facts[database.name, role] = read_facts(connection, database.options.writer_tables or ())
+            except ConfigurationError:
+                raise
             except Exception as error:  # CREDENTIALS is the user's code, and may raise anything.
                 cause = str(error).strip().partition("\n")[0] if isinstance(error, psycopg.Error) else ""
                 problem = f"the {role} of database {database.name!r}: {cause or type(error).__name__}"

@@ -124,8 +124,8 @@ def _trouble(
         yield Finding(
             "waiting_outage",
             "warning",
-            f"{_waiting(pool)} The cause is that the server was lost or refused connections, and is back"
-            + (f": {pool.last_failure}" if pool.last_failure else "."),
+            f"{_waiting(pool)} The cause is that the server was lost or refused connections, and is back."
+            + (f" The last error was: {pool.last_failure}" if pool.last_failure else ""),
             "After a failover nothing needs changing. Otherwise, look in the server's log.",
         )
     elif _waits(pool):

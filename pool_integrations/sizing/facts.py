@@ -1,6 +1,6 @@
 """What a server says about its limits and its clients. Any role may ask."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ _RESERVES = (
     "rds.rds_reserved_connections",
 )
 _SETTINGS = "SELECT name, setting FROM pg_catalog.pg_settings WHERE name = ANY(%s)"
+_TABLES = "SELECT relname::text FROM pg_catalog.pg_class WHERE relname = ANY(%s::name[])"
 _IDENTITY = """
     SELECT pg_postmaster_start_time()::text || current_setting('port'), pg_is_in_recovery(),
            rolname::text, datname::text,
@@ -57,9 +58,11 @@ class Facts:
     on_rds: bool = False
     on_aurora: bool = False
     clients: tuple[Client, ...] = ()
+    tables: frozenset[str] = frozenset()
+    """Those that exist, of the ones that were asked about."""
 
 
-def read_facts(connection: psycopg.Connection[Any]) -> Facts:
+def read_facts(connection: psycopg.Connection[Any], tables: Iterable[str] = ()) -> Facts:
     names = [*_RESERVES, "max_connections", "idle_session_timeout", "rds.extensions"]
     with connection.cursor(row_factory=tuple_row) as cursor:
         # Under a pool's name, one poolcheck would count another as a worker.
@@ -67,6 +70,7 @@ def read_facts(connection: psycopg.Connection[Any]) -> Facts:
         settings: dict[str, str] = dict(cursor.execute(_SETTINGS, [names], prepare=False).fetchall())
         [(identity, is_replica, user, dbname, role_limit, database_limit)] = cursor.execute(_IDENTITY)
         clients = tuple(Client(*row) for row in cursor.execute(_CLIENTS))
+        existing = frozenset(name for (name,) in cursor.execute(_TABLES, [list(tables)]))
     return Facts(
         identity=identity,
         max_connections=int(settings["max_connections"]),
@@ -80,4 +84,5 @@ def read_facts(connection: psycopg.Connection[Any]) -> Facts:
         on_rds="rds.extensions" in settings,
         on_aurora="aurora_stat_utils" in settings.get("rds.extensions", ""),
         clients=clients,
+        tables=existing,
     )

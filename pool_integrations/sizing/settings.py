@@ -38,11 +38,32 @@ def database_findings(
 ) -> Iterator[Finding]:
     reader_host = (options.reader or {}).get("host", "")
     yield from _endpoints(name, options, host, reader_host, writer, reader)
+    if writer is not None:
+        yield from _names(name, options, writer, reader)
     on_aws = bool(rds_host(host) or _NLB_HOST.search(host) or (writer and writer.on_rds))
     timeouts = _idle_timeouts(options, (host, reader_host), (writer, reader))
     for pool, limits in options.pools.items():
         title = f"database {name!r}" if pool == DEFAULT else f"pool {pool!r} of database {name!r}"
         yield from _limits(title, limits, on_aws, timeouts)
+
+
+def _names(name: str, options: DatabaseOptions, writer: Facts, reader: Facts | None) -> Iterator[Finding]:
+    if reader is not None and reader.dbname != writer.dbname:
+        yield Finding(
+            "reader_other_database",
+            "error",
+            f"The READER of database {name!r} leads to {reader.dbname!r}, and its host to {writer.dbname!r}. "
+            "The reader is not used.",
+            "Correct the name at the end of READER's URL, or leave it out.",
+        )
+    missing = {table.lower() for table in options.writer_tables or ()} - {table.lower() for table in writer.tables}
+    if missing and options.reader is not None:
+        yield Finding(
+            "writer_table_unknown",
+            "warning",
+            f"WRITER_TABLES names what database {name!r} does not have: {', '.join(sorted(missing))}.",
+            "Give each table's name as it is in the database, not its model's.",
+        )
 
 
 def _limits(title: str, limits: Limits, on_aws: bool, timeouts: Mapping[str, float]) -> Iterator[Finding]:

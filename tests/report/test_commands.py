@@ -44,6 +44,18 @@ def test_the_frameworks_commands_check_the_live_limit_against_services(project, 
     assert_one_line(done.returncode, done.stdout, done.stderr, "Connection refused")
 
 
+@pytest.mark.parametrize("framework", ["django", "flask"])
+@pytest.mark.parametrize(("name", "value"), [("statment_timeout", "5s"), ("lock_timeout", "5 sec"), ("port", "1")])
+def test_a_session_setting_that_the_server_refuses_fails_the_check(project, framework, name, value):
+    done = project(framework, SESSION={"work_mem": "8MB", name: value}).command("poolcheck")
+    assert_one_line(done.returncode, done.stdout, done.stderr, f'DATABASE_POOL["SESSION"]["{name}"] is refused')
+
+
+def test_settings_inside_an_alias_stop_start_up(project):
+    done = project("django", env={"ALIASES": json.dumps({"other": {"DATABASE_POOL": {}}})}).command("check")
+    assert done.returncode == 1 and "not read inside DATABASES['other']" in done.stderr
+
+
 def test_the_script_needs_no_framework(cluster):
     blocked = "import sys; sys.modules.update(django=None, flask=None, click=None)"
     program = f"{blocked}; from pool_integrations.report.cli import main; sys.exit(main())"

@@ -68,6 +68,17 @@ def test_endpoints_are_judged_by_where_they_lead(small):
     assert live(small, "", {"MAX_OPEN": 2}, port=small.reader.port).problems == {"writer_is_reader": "warning"}
 
 
+def test_a_reader_on_another_database_is_an_error(small):
+    result = live(small, "--max-open 2", {"READER": f"postgres://{small.reader.address}/template1"})
+    assert (result.code, result.problems) == (1, {"reader_other_database": "error"})
+
+
+def test_writer_tables_that_do_not_exist_are_named(small):
+    small.primary.execute('CREATE TABLE "Member" (); CREATE TABLE login ()')
+    settings = {"READER": small.reader.address, "WRITER_TABLES": ["Member", "LOGIN", "itme"]}
+    assert live(small, "--max-open 2", settings).findings["writer_table_unknown"]["message"].endswith("have: itme.")
+
+
 @pytest.mark.parametrize("kind", ["role", "database"])
 def test_the_limit_of_a_role_or_database_binds(small, kind):
     name = f"app_{uuid.uuid4().hex[:8]}"

@@ -5,11 +5,13 @@ The slow cases, whose logic both adapters share, run on one framework each.
 
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.servers import pgbouncer, wait_until
+from tests.sites import SCHEMA
 
 from .probes import adding, browser, counted, names, node_name, on_standby, pause, reads_of, wait_for_reader
 
@@ -41,6 +43,15 @@ def test_no_request_fails_when_the_standby_is_killed_under_load_and_it_comes_bac
     assert [each.exception() for each in clients] == [None] * 6
     assert trio.writer.peak_connections <= 3
     assert site.stats().writer_reads["reader_down"] > 0
+
+
+def test_a_reader_on_another_database_is_never_read_from(cluster, routed, caplog):
+    cluster.create_database(other := f"staging_{uuid.uuid4().hex[:8]}")
+    cluster.primary.execute(SCHEMA + "INSERT INTO item (name) VALUES ('from elsewhere')", dbname=other)
+    site = routed(READER=f"postgres://{cluster.reader.address}/{other}")
+    assert [site.get(lambda store: store.names(), jar=browser()) for _ in range(3)] == [[]] * 3
+    assert f"READER leads to database {other!r}" in caplog.text
+    assert site.request(path="/health/pool").body == b'{"status": "degraded"}'
 
 
 @pytest.mark.parametrize(("framework", "is_warm"), [("django", False), ("flask", True)])
