@@ -1,8 +1,5 @@
 """GeoDjango's ENGINE keeps its geometry adapters on every borrowed connection."""
 
-from django.contrib.gis.db.models import PointField
-from django.contrib.gis.db.models.functions import Distance
-from django.contrib.gis.geos import Point
 from django.http import JsonResponse
 from django.urls import path
 
@@ -10,7 +7,12 @@ import django_rig
 import rig
 import shops
 
-rig.need_extension("postgis")
+rig.need_extension("postgis")  # First: GeoDjango cannot be imported without GDAL, which comes with PostGIS.
+
+from django.contrib.gis.db.models import PointField
+from django.contrib.gis.db.models.functions import Distance
+from django.contrib.gis.geos import Point
+
 _, Item = shops.on_django(["django.contrib.gis"], PointField, engine="django.contrib.gis.db.backends.postgis")
 
 
