@@ -67,6 +67,8 @@ def read_facts(connection: psycopg.Connection[Any], tables: Iterable[str] = ()) 
     with connection.cursor(row_factory=tuple_row) as cursor:
         # Under a pool's name, one poolcheck would count another as a worker.
         cursor.execute("SET application_name = 'poolcheck'")
+        # A role that SESSION or a listener took on could not see the state of the login's own sessions.
+        cursor.execute("SET ROLE NONE")
         settings: dict[str, str] = dict(cursor.execute(_SETTINGS, [names], prepare=False).fetchall())
         [(identity, is_replica, user, dbname, role_limit, database_limit)] = cursor.execute(_IDENTITY)
         clients = tuple(Client(*row) for row in cursor.execute(_CLIENTS))

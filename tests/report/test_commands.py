@@ -51,6 +51,15 @@ def test_a_session_setting_that_the_server_refuses_fails_the_check(project, fram
     assert_one_line(done.returncode, done.stdout, done.stderr, f'DATABASE_POOL["SESSION"]["{name}"] is refused')
 
 
+@pytest.mark.parametrize("framework", ["django", "flask"])
+def test_a_role_in_session_does_not_hide_what_the_fleet_is_doing(project, cluster, dbname, framework):
+    cluster.primary.execute(f"CREATE ROLE narrow_{dbname}")
+    with cluster.primary.connect(dbname) as worker:
+        worker.execute("SET application_name = 'pool:shop:default:default:w:00'; BEGIN")
+        [seen] = project(framework, SESSION={"role": f"narrow_{dbname}"}).poolcheck()["fleet"]
+    assert seen["idle_in_transaction"] == 1
+
+
 def test_settings_inside_an_alias_stop_start_up(project):
     done = project("django", env={"ALIASES": json.dumps({"other": {"DATABASE_POOL": {}}})}).command("check")
     assert done.returncode == 1 and "not read inside DATABASES['other']" in done.stderr
