@@ -74,16 +74,17 @@ def run(flags: Mapping[str, Any], app: Callable[[], App], out: TextIO | None = N
 
     code = FITS if report.ok else DOES_NOT_FIT
     with Screen(out, as_json=flags["json"], watch=flags["watch"]) as screen:
-        screen.show(report)
         try:
+            screen.show(report)
             while flags["watch"]:
                 time.sleep(_WATCH_EVERY)
                 try:
-                    screen.show(report := check(checked, overrides))
-                    code = FITS if report.ok else DOES_NOT_FIT
+                    report = check(checked, overrides)
+                    code = FITS if report.ok else DOES_NOT_FIT  # First, as Ctrl-C may come once it shows.
+                    screen.show(report)
                 except CannotCheck as problem:  # Watching a failover is what this is for.
-                    screen.show_problem(str(problem))
                     code = COULD_NOT_CHECK
+                    screen.show_problem(str(problem))
         except (KeyboardInterrupt, BrokenPipeError):
             pass
     return code
