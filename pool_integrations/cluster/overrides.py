@@ -74,10 +74,9 @@ class Override:
         self._wish, self._pool = wish, pool
 
     def _applied(self) -> Scope:
-        unit, wish, pool, since = scope.get()
-        if self._wish == "reader" and since < 0:
-            since = time.monotonic()
-        return Scope(unit, self._wish or wish, self._pool or pool, since)
+        outer = scope.get()
+        since = time.monotonic() if self._wish == "reader" and outer.since < 0 else outer.since
+        return Scope(outer.unit, self._wish or outer.wish, self._pool or outer.pool, since)
 
     def __enter__(self) -> None:
         _outer_scopes.set((*_outer_scopes.get(), scope.get()))

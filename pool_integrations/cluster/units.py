@@ -6,7 +6,8 @@ import threading
 import time
 import weakref
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import process
 from ..config import DEFAULT, Limits
@@ -53,13 +54,14 @@ class Unit:
     is_request = is_thread = False
     is_command = True
     """A thread or an app context, which may run one command or many jobs."""
-    may_use_reader = keeps_writes = ended = timed_out = False
+    keeps_writes = ended = timed_out = False
     client: "Client | None" = None
     active_at = math.inf
     """When its last loan ended."""
 
-    def __init__(self) -> None:
-        self.started = time.monotonic()
+    def __init__(self, method: str | None = None) -> None:
+        self.may_use_reader = method in SAFE_METHODS
+        self.started = self.noted_at = time.monotonic()
         self.visits: dict[str, Visit] = {}
         self.holders: dict[int, weakref.ref[Holder]] = {}
         """The logical connections that hold a loan between statements."""
@@ -110,14 +112,10 @@ class Request(Unit):
     body_scope: "Scope | None" = None
     """The overrides of a view whose response does its queries after the view has returned."""
 
-    def __init__(self, method: str | None) -> None:
-        super().__init__()
-        self.may_use_reader = method in SAFE_METHODS
-        self.noted_at = self.started
-
     def view_returned(self) -> None:
         self.keeps_writes = False
-        self.give_back_unpinned()
+        if self.visits:
+            self.give_back_unpinned()
 
     def overload_headers(self) -> dict[str, str]:
         """For the 503. A client may repeat only a request that wrote nothing."""
@@ -135,7 +133,10 @@ strays = _Strays()
 OVERLOAD_BODY = "The database is busy or unavailable.\n"
 
 
-class Scope(NamedTuple):
+@dataclass(slots=True)
+class Scope:
+    """Never changed, as contexts share it. It is not frozen only because that is slower to build."""
+
     unit: Unit | None = None
     wish: str | None = None
     """"writer" or "reader", under `use_writer` and `use_reader`."""

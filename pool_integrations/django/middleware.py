@@ -33,7 +33,7 @@ class PoolMiddleware:
     def __call__(self, request: HttpRequest) -> Any:
         if self.is_async:
             return self._call_async(request)
-        if self.urls.serves(request.path_info):
+        if request.path_info in self.urls.pages:
             return self._health(request)
         unit = self._unit(request)
         outer = unit.enter()
@@ -48,7 +48,7 @@ class PoolMiddleware:
             scope.set(outer)
 
     async def _call_async(self, request: HttpRequest) -> Any:
-        if self.urls.serves(request.path_info):
+        if request.path_info in self.urls.pages:
             is_instant = self.urls.is_instant(request.path_info)
             return self._health(request) if is_instant else await sync_to_async(self._health)(request)
         unit = self._unit(request)

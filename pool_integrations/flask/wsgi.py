@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -16,12 +18,37 @@ from ..errors import PoolTimeout
 from ..report.urls import HealthUrls
 
 _OWN_UNIT = "_pool_integrations_unit"
+_current_globals = flask.g._get_current_object
 
 
 class FlaskRequest(Request):
     is_streamed = True
     """Until Flask says otherwise: a WSGI middleware may run the app as its own body is read."""
     cache_key: Callable[[], str | None]
+    cookie_header: Callable[[str], tuple[str, str]]
+    start_response: Any
+    deferred: tuple[Any, ...] | None = ()
+    """The arguments for `start_response`; None once it may be called. Teardown functions run later, and may commit."""
+    _server_write: Callable[[bytes], Any]
+
+    def start_later(self, *start: Any) -> Any:
+        if self.deferred is None:
+            return self.start(start)
+        self.deferred = start
+        return self._write
+
+    def start(self, start: tuple[Any, ...] | None) -> Any:
+        self.deferred = None
+        if start:
+            self.view_returned()
+            if self.client is not None and (value := self.client.note_write(self)):
+                start = start[0], [*start[1], self.cookie_header(value)], *start[2:]
+            self._server_write = write = self.start_response(*start)
+            return write
+
+    def _write(self, data: bytes) -> Any:
+        self.start(self.deferred)
+        return self._server_write(data)
 
 
 class Wrapper:
@@ -30,53 +57,39 @@ class Wrapper:
 
     def __init__(self, app: flask.Flask) -> None:
         self.app, self.inner = app, app.wsgi_app
-        app.wsgi_app = self  # type: ignore[method-assign]
-        app.handle_user_exception = _answering_timeouts(app.handle_user_exception)  # type: ignore[method-assign,assignment]
-        # First in the list, so last to run. Not a decorator, which Flask refuses once it has served a request.
-        app.after_request_funcs.setdefault(None, []).insert(0, _note_streaming)
-        flask.appcontext_pushed.connect(_begin_context, app)
-        # A signal, as it comes after every teardown function, and so after the session is closed.
-        flask.appcontext_tearing_down.connect(_end_context, app)
+        # Flask's own hooks would cost each request more, and are refused once the app has served one.
+        hooks: Any = app
+        hooks.wsgi_app = self.serve
+        hooks.handle_user_exception = _answering_timeouts(app.handle_user_exception)
+        hooks.process_response = _noting_streams(app.process_response)
+        hooks.do_teardown_appcontext = _ending_context(app.do_teardown_appcontext)
+        flask.appcontext_pushed.connect(_begin_context, app, weak=False)
 
     def remember_with(self, clients: Clients | None) -> None:
         self.clients = clients
         if clients is not None:
             flask.request_tearing_down.connect(_settle_client_key, self.app)
 
-    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+    def serve(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         method, path = environ["REQUEST_METHOD"], environ.get("PATH_INFO", "")
-        if self.urls is not None and self.urls.serves(path):
+        if self.urls is not None and path in self.urls.pages:
             reply = self.urls.reply(method, path, environ.get("HTTP_AUTHORIZATION"))
             start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", list(reply.headers))
             return [reply.body]
-        unit = self._unit(method, environ)
-        # Teardown functions may commit, and run after start_response. So its call waits for them.
-        waiting: list[Any] | None = []
-
-        def start_later(*start: Any) -> Any:
-            if waiting is None:
-                return self._start(unit, environ, start_response, *start)
-            waiting[:] = start
-            return write
-
-        def write(data: bytes) -> Any:
-            nonlocal waiting, write
-            start, waiting = waiting, None
-            write = start_later(*start) if start else write
-            return write(data)
-
+        unit = FlaskRequest(method)
+        unit.start_response = start_response
+        if self.app.config["TESTING"]:
+            unit.may_use_reader = False
+        if self.clients is not None:
+            self._know_client(unit, self.clients, environ)
         outer = unit.enter()
         try:
-            body = self.inner(environ, start_later)
-            start, waiting = waiting, None
-            if start and unit.timed_out and start[0].startswith("500"):  # An error handler hid the timeout.
+            body = self.inner(environ, unit.start_later)
+            if unit.timed_out and unit.deferred and unit.deferred[0].startswith("500"):  # An error handler hid it.
                 getattr(body, "close", lambda: None)()
-                start, body = (
-                    ["503 SERVICE UNAVAILABLE", list(unit.overload_headers().items())],
-                    [OVERLOAD_BODY.encode()],
-                )
-            if start:
-                start_later(*start)
+                unit.deferred = "503 SERVICE UNAVAILABLE", list(unit.overload_headers().items())
+                body = [OVERLOAD_BODY.encode()]
+            unit.start(unit.deferred)
             report.request_finished()
             if unit.is_streamed and not isinstance(body, list):
                 return Stream(unit, body)
@@ -88,37 +101,23 @@ class Wrapper:
         finally:
             scope.set(outer)
 
-    def _unit(self, method: str, environ: dict[str, Any]) -> FlaskRequest:
-        unit = FlaskRequest(None if self.app.testing else method)
-        if (clients := self.clients) is not None:
-            unit.cache_key = key = _Key(clients, environ.get("HTTP_AUTHORIZATION"))
-            unit.client = Client(clients, lambda: parse_cookie(environ), key)
-        return unit
+    def _know_client(self, unit: FlaskRequest, clients: Clients, environ: dict[str, Any]) -> None:
+        unit.cache_key = key = _Key(clients, environ.get("HTTP_AUTHORIZATION"))
+        unit.client = Client(clients, partial(parse_cookie, environ), key)
+        unit.cookie_header = partial(self._cookie_header, clients, environ)
 
-    def _start(
-        self,
-        unit: FlaskRequest,
-        environ: dict[str, Any],
-        start_response: Any,
-        status: str,
-        headers: Any,
-        *rest: Any,
-    ) -> Any:
-        unit.view_returned()
-        if unit.client is not None and self.clients is not None and (value := unit.client.note_write(unit)):
-            config = self.app.config
-            cookie = dump_cookie(
-                COOKIE,
-                value,
-                self.clients.mark_seconds,
-                domain=config["SESSION_COOKIE_DOMAIN"] or None,
-                secure=environ.get("wsgi.url_scheme") == "https" or config["SESSION_COOKIE_SECURE"],
-                httponly=True,
-                samesite=same_site(config["SESSION_COOKIE_SAMESITE"]),
-                partitioned=config["SESSION_COOKIE_PARTITIONED"],
-            )
-            headers = [*headers, ("Set-Cookie", cookie)]
-        return start_response(status, headers, *rest)
+    def _cookie_header(self, clients: Clients, environ: dict[str, Any], value: str) -> tuple[str, str]:
+        config = self.app.config
+        return "Set-Cookie", dump_cookie(
+            COOKIE,
+            value,
+            clients.mark_seconds,
+            domain=config["SESSION_COOKIE_DOMAIN"] or None,
+            secure=environ.get("wsgi.url_scheme") == "https" or config["SESSION_COOKIE_SECURE"],
+            httponly=True,
+            samesite=same_site(config["SESSION_COOKIE_SAMESITE"]),
+            partitioned=config["SESSION_COOKIE_PARTITIONED"],
+        )
 
 
 class _Key:
@@ -146,12 +145,16 @@ def _answering_timeouts(stock: Callable[[Exception], Any]) -> Callable[[Exceptio
     return handle_user_exception
 
 
-def _note_streaming(response: Any) -> Any:
-    if isinstance(unit := scope.get().unit, FlaskRequest):
-        unit.is_streamed = response.is_streamed and not (
-            response.direct_passthrough and response.content_length is not None
-        )
-    return response
+def _noting_streams(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def process_response(*args: Any, **kwargs: Any) -> Any:
+        response = stock(*args, **kwargs)
+        if isinstance(unit := scope.get().unit, FlaskRequest):
+            unit.is_streamed = response.is_streamed and not (
+                response.direct_passthrough and response.content_length is not None
+            )
+        return response
+
+    return process_response
 
 
 def _settle_client_key(app: flask.Flask, **_: Any) -> None:
@@ -163,13 +166,21 @@ def _settle_client_key(app: flask.Flask, **_: Any) -> None:
 
 def _begin_context(app: flask.Flask, **_: Any) -> None:
     current = scope.get()
-    is_inside_one = isinstance(current.unit, Request | Task) and not current.unit.ended
+    is_inside_one = isinstance(current.unit, (Request, Task)) and not current.unit.ended
     if not is_inside_one and _OWN_UNIT not in flask.g:
         setattr(flask.g, _OWN_UNIT, (unit := Unit(), current.unit))
-        scope.set(current._replace(unit=unit))
+        scope.set(replace(current, unit=unit))
 
 
-def _end_context(app: flask.Flask, **_: Any) -> None:
-    if (own := flask.g.pop(_OWN_UNIT, None)) is not None:
-        scope.set(scope.get()._replace(unit=own[1]))
-        own[0].end()
+def _ending_context(stock: Callable[..., None]) -> Callable[..., None]:
+    """After every teardown function, and so after the session is closed."""
+
+    def do_teardown_appcontext(*args: Any, **kwargs: Any) -> None:
+        try:
+            stock(*args, **kwargs)
+        finally:
+            if (own := _current_globals().pop(_OWN_UNIT, None)) is not None:
+                scope.set(replace(scope.get(), unit=own[1]))
+                own[0].end()
+
+    return do_teardown_appcontext

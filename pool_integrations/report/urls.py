@@ -27,21 +27,18 @@ class HealthUrls:
     def __init__(self, options: Options, databases: Callable[[], Sequence[Database]]) -> None:
         self._options = options
         self._databases = databases
-        self._pages = {
+        self.pages = {
             f"{options.health_path}{page}{slash}": page
             for page in ("", "/live", "/metrics")
             for slash in ("", "/")
             if options.health_path
         }
 
-    def serves(self, path: str) -> bool:
-        return path in self._pages
-
     def is_instant(self, path: str) -> bool:
-        return self._pages.get(path) == "/live"
+        return self.pages.get(path) == "/live"
 
     def reply(self, method: str, path: str, authorization: str | None) -> Reply:
-        page = self._pages[path]
+        page = self.pages[path]
         if method not in _METHODS:
             reply = _json(405, {"status": "method not allowed"}, ("Allow", ", ".join(_METHODS)))
         elif page == "/live":

@@ -56,8 +56,8 @@ def test_the_token_opens_the_details(token):
 
 def test_paths_and_methods():
     health = urls(broken, HEALTH_PATH="up")
-    assert list(map(health.serves, ["/up", "/up/live/", "/upper", "/health/pool"])) == [True, True, False, False]
-    assert not urls(HEALTH_PATH=None).serves("/health/pool") and not urls(HEALTH_PATH=None).serves("None")
+    assert health.pages.keys() & {"/up", "/up/live/", "/upper", "/health/pool"} == {"/up", "/up/live/"}
+    assert urls(HEALTH_PATH=None).pages == {}
     assert health.is_instant("/up/live") and not health.is_instant("/up")
     head = health.reply("HEAD", "/up/live", None)
     assert (head.status, head.body, health.reply("POST", "/up", None).status) == (200, b"", 405)
