@@ -164,6 +164,29 @@ def test_djangos_own_raw_cursors_do_not_pin(make_site):
     assert (site.stats().pins, held) == ({}, [0])
 
 
+def test_a_long_statement_that_a_cursor_repeats_has_its_own_values_each_time(make_site):
+    padding = " " * 5000
+
+    def view(store):
+        with connection.cursor() as cursor:
+            for sign, params in (("-", [5, 2]), ("-", [1.5, 1]), ("+", [1.5, 1]), ("+", [None, 1])):
+                cursor.execute(f"SELECT %s::float {sign} %s{padding}", params)
+                yield cursor.fetchone()[0]
+            with pytest.raises(DatabaseError, match="2 placeholders but 1 param"):
+                cursor.execute(f"SELECT %s::float + %s{padding}", [1])
+
+    assert make_site().get(lambda store: list(view(store))) == [3, 0.5, 2.5, None]
+
+
+def test_a_test_suite_may_replace_the_cursor_wrapper(make_site, monkeypatch):
+    def forbid(cursor, db):
+        raise PermissionError("no queries in this test")
+
+    site = make_site()
+    monkeypatch.setattr("django.db.backends.utils.CursorWrapper", forbid)
+    assert isinstance(site.request(lambda store: store.names()).error, PermissionError)
+
+
 def test_an_old_raw_cursor_cannot_run_on_a_later_loan(make_site):
     site = make_site(MAX_OPEN=1)
     cursor = site.get(lambda store: connection.cursor())

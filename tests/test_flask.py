@@ -250,3 +250,28 @@ def test_the_dialect_sees_the_search_path_of_session(make_site, admin):
     site = make_site(SESSION={"search_path": "tenant, public"})
     assert sa.inspect(site.engine).default_schema_name == "tenant"
     assert (site.engine.pool.overflow(), site.engine.pool.timeout()) == (-9, 10)
+
+
+def test_each_batch_of_a_bulk_insert_has_its_own_rows(make_site, admin):
+    names = [f"item {number}" for number in range(3500)]
+
+    def view(store):
+        db.session.execute(sa.insert(Item).returning(Item.id), [{"name": name} for name in names])
+        db.session.commit()
+
+    make_site().post(view)
+    assert [name for (name,) in admin("SELECT name FROM item ORDER BY id")] == names
+
+
+def test_a_middleware_may_use_the_write_callable(framework, url):
+    def legacy(environ, start_response):
+        write = start_response("201 Created", [("X-Way", "old")])
+        write(b"one ")
+        write(b"two ")
+        return [b"three"]
+
+    app = Flask("shop")
+    app.config["SQLALCHEMY_DATABASE_URI"], app.wsgi_app = url, legacy
+    DatabasePool(app, flask_sqlalchemy.SQLAlchemy())
+    reply = app.test_client().get("/")
+    assert (reply.status_code, reply.headers["X-Way"], reply.text) == (201, "old", "one two three")

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -10,6 +11,7 @@ import psycopg
 import pytest
 
 from pool_integrations import PoolTimeout, use_pool
+from pool_integrations.cluster.units import current_unit
 from pool_integrations.pool import waiters
 
 from .servers import wait_until
@@ -444,3 +446,15 @@ def test_a_read_can_tell_that_the_writer_is_writable(make_site):
 
 def test_a_timeout_meant_as_for_ever_works(make_site):
     assert make_site(TIMEOUT=1e9, SESSION={"lock_timeout": ""}).get(lambda store: store.names()) == []
+
+
+def test_a_request_leaves_nothing_of_ours_to_the_garbage_collector(make_site):
+    site = make_site()
+    site.get(lambda store: store.names())
+    gc.disable()
+    try:
+        unit = site.get(lambda store: (store.names(), weakref.ref(current_unit()))[1])
+        site.get(lambda store: store.names())
+        assert unit() is None
+    finally:
+        gc.enable()

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import select
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -186,14 +187,19 @@ def test_a_lifetime_never_interrupts_a_loan_and_expiries_are_spread(make_engine)
     assert all(890 < seconds <= 1000 for seconds in left) and len({round(seconds, 2) for seconds in left}) > 1
 
 
-def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(make_engine, cluster):
+@pytest.mark.parametrize("end", ["with last words", "without"])
+def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(make_engine, cluster, monkeypatch, end):
+    monkeypatch.setattr(bounded, "PING_AFTER", 60)
     engine = make_engine()
     first = pid(engine)
     before = cluster.writer.round_trips
     engine.connect().close()
     assert cluster.writer.round_trips == before
-    cluster.primary.execute("SELECT pg_terminate_backend(%s, 5000)", [first])
-    wait_until(engine.pool.slots.idle[0].has_news)
+    if end == "without":
+        cluster.writer.cut()
+    else:
+        cluster.primary.execute("SELECT pg_terminate_backend(%s, 5000)", [first])
+    assert select.select([engine.pool.slots.idle[0].connection], [], [], 10)[0]
     assert pid(engine) != first
 
 

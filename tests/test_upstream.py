@@ -2,6 +2,7 @@
 
 import inspect
 
+import flask
 import flask_sqlalchemy
 import flask_sqlalchemy_lite
 import psycopg
@@ -20,12 +21,19 @@ def test_psycopg(cluster):
     with cluster.primary.connect() as connection:
         cursor = connection.execute("SELECT 1")
         assert not missing(connection, "_autocommit _adapters _notice_handlers _get_tx_start_command _pipeline")
-        assert not missing(cursor, "_adapters _tx _query _pgconn _encoding _check_results _set_results")
+        assert not missing(connection, "_notify_handlers")
+        assert not missing(cursor, "_adapters _tx _query _conn _pgconn _encoding _check_results _set_results")
+        assert not missing(cursor._convert_query("SELECT %s", [1]), "_tx dump")
         connection._autocommit = False
         assert connection.autocommit is False
-    assert list(inspect.signature(cursor._maybe_prepare_gen).parameters) == ["pgq", "prepare", "binary"]
+    assert list(inspect.signature(cursor._execute_gen).parameters) == ["query", "params", "prepare", "binary"]
     assert "force_extended" in inspect.signature(cursor._execute_send).parameters
-    assert not missing(psycopg.generators, "send fetch_many")
+    assert not missing(psycopg.generators, "send") and not missing(psycopg.waiting, "WAIT_R")
+
+
+def test_flask():
+    with flask.Flask("shop").app_context() as context:
+        assert flask.g._get_current_object() is context.g
 
 
 def test_sqlalchemy():

@@ -7,7 +7,7 @@ import psycopg
 from psycopg import postgres, pq
 from psycopg.adapt import AdaptersMap
 
-from .pipelined import Around, surrounded
+from .exchange import Around, exchanging
 
 if TYPE_CHECKING:
     from .logical import LogicalConnection
@@ -72,8 +72,10 @@ class LogicalCursor:
         factory: Any = self.connection.own_cursor_factory or driver.cursor_factory
         if around is None:
             return factory(driver)
-        real = surrounded(factory)(driver)
+        real = exchanging(factory)(driver)
         real.around = around
+        if self.real is not None:
+            real.parsed = getattr(self.real, "parsed", None)
         return real
 
     def detach_rows(self) -> None:

@@ -34,6 +34,16 @@ def _driver_setting(name: str) -> property:
     )
 
 
+class _OfDriver:
+    """A name of psycopg's connection that only the real one can serve, so using it pins."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, connection: "LogicalConnection | None", owner: type) -> Any:
+        return self if connection is None else getattr(connection.pin("driver"), self.name)
+
+
 class _Info:
     """`connection.info` between loans. What only a live session can tell pins one."""
 
@@ -233,13 +243,12 @@ class LogicalConnection(Runner):
             self.commit()
         self.close()
 
-    def __getattr__(self, name: str) -> Any:
-        # An unknown name must fail without a pin, since observers probe with hasattr.
-        if name.startswith("__") or not (name in _DRIVER_FIELDS or hasattr(psycopg.Connection, name)):
-            raise AttributeError(f"'Connection' object has no attribute {name!r}")
-        if isinstance(known := getattr(psycopg.Connection, name, None), type):
-            return known  # The DB-API's exception classes.
-        return getattr(self.pin("driver"), name)
-
     def __repr__(self) -> str:
         return f"<logical connection to {self.database.name!r}, {'on loan' if self.member else 'idle'}>"
+
+
+# Not `__getattr__`, which would slow down every attribute of the class. The types are the DB-API's exceptions.
+for _name in _DRIVER_FIELDS.union(dir(psycopg.Connection)).difference(dir(LogicalConnection)):
+    if not _name.startswith("__"):
+        _known = getattr(psycopg.Connection, _name, None)
+        setattr(LogicalConnection, _name, _known if isinstance(_known, type) else _OfDriver(_name))

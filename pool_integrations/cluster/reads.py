@@ -7,7 +7,7 @@ import psycopg
 from psycopg import IsolationLevel
 
 from ..pool.member import IDLE, Member
-from . import pipelined
+from . import exchange
 from .call import READ_ONLY_REFUSAL, Call
 from .cursor import ORM, RAW, LogicalCursor, LogicalServerCursor
 from .loans import Loans
@@ -96,7 +96,7 @@ class Reads(Loans):
             return reader.judge_afterwards(call, member, real.result_before)
         else:
             # Only a standby refuses a hidden write by itself, and Aurora's may forward it.
-            around = None if state.in_recovery and not state.aurora else pipelined.READ_ONLY
+            around = exchange.ALONE if state.in_recovery and not state.aurora else exchange.READ_ONLY
             cursor.bind(driver, around).execute(call.query, call.params, **call.options)
             cursor.detach_rows()
         call.visit.replica = state.run_id

@@ -143,6 +143,8 @@ class RoutePool(BoundedPool):
     def take_back(self, member: Member, *, last_choice: bool = False) -> None:
         """End a loan, whatever state the connection is in."""
         state: session.Session = member.session
+        if state.is_checked_out and not (self.dispatch.reset or self.dispatch.checkin) and record_is_sound(member):
+            state.is_checked_out = False
         is_clean = member.pgconn.transaction_status == IDLE and not (
             state.pinned or state.open_cursors or state.role_in_doubt or state.is_checked_out
         )

@@ -11,7 +11,7 @@ from psycopg import sql
 from .. import process
 from ..pool.member import FAILED_TRANSACTION, IDLE, Member
 from ..pool.stats import tally
-from . import pipelined
+from . import exchange
 from .call import READ_ONLY_REFUSAL, Call
 from .cursor import LogicalCursor, LogicalServerCursor
 from .reads import Reads
@@ -69,7 +69,7 @@ class Runner(Reads):
             member = self.member or self.borrow(call.unit, call.visit, call.scope.pool, call.began)
             state: Session = member.session
             if member.site is None:
-                member.site = sys._getframe()
+                member.site = sys._getframe(1)  # This frame would be copied on return, as the loan outlasts it.
             status = member.pgconn.transaction_status
             # Nothing that the caller relies on would be lost with this connection.
             is_fresh = status == IDLE and not state.pinned and not self._named
@@ -154,23 +154,20 @@ class Runner(Reads):
             if is_guarded:
                 driver.commit()
             return
+        around: exchange.Around | None
         if call.is_many:
             cursor.bind(driver).executemany(call.query, call.params, **call.options)
-        elif is_guarded:
-            guard = pipelined.READ_ONLY_FOR_PROXY if self.database.options.proxy else pipelined.READ_ONLY
-            self._send_surrounded(driver, call, guard)
-        elif not self._autocommit and status == IDLE and call.statement.is_single and not member.session.pinned:
-            self._send_surrounded(driver, call, ((driver._get_tx_start_command(),), ()))
         else:
-            cursor.bind(driver).execute(call.query, call.params, **call.options)
+            if is_guarded:
+                around = exchange.READ_ONLY_FOR_PROXY if self.database.options.proxy else exchange.READ_ONLY
+            elif member.session.pinned or not call.statement.is_single:
+                around = None
+            elif self._autocommit or status != IDLE:
+                around = exchange.ALONE
+            else:
+                around = (driver._get_tx_start_command(),), ()
+            cursor.bind(driver, around).execute(call.query, call.params, **call.options)
         cursor.detach_rows()
-
-    def _send_surrounded(self, driver: psycopg.Connection[Any], call: Call, around: pipelined.Around) -> None:
-        driver._autocommit = True  # So that psycopg sends no BEGIN of its own.
-        try:
-            call.cursor.bind(driver, around).execute(call.query, call.params, **call.options)
-        finally:
-            driver._autocommit = self._autocommit
 
     def _can_be_undone(self, member: Member, call: Call) -> bool:
         is_uncommitted = call.statement.is_single and member.pgconn.transaction_status != IDLE

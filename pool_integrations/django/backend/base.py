@@ -8,10 +8,12 @@ import time
 from typing import Any
 
 import django.db
+from django.db.backends import utils
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.postgresql import base as stock
 from django.db.backends.postgresql.psycopg_any import register_tzloader
 from django.db.backends.signals import connection_created
+from django.db.backends.utils import CursorWrapper
 from django.db.utils import DatabaseErrorWrapper
 from psycopg.adapt import AdaptersMap
 
@@ -36,6 +38,23 @@ class _Errors(DatabaseErrorWrapper):
         if issubclass(exc_type, PoolTimeout):
             raise DjangoTimeout(*exc_value.args).with_traceback(traceback) from exc_value
         super().__exit__(exc_type, exc_value, traceback)
+
+
+def _fetching(name: str) -> Any:
+    def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.db.wrap_database_errors:
+            return getattr(self.cursor, name)(*args, **kwargs)
+
+    return fetch
+
+
+class _CursorWrapper(CursorWrapper):
+    """Django finds these through `__getattr__`, which costs a small query more than its loan does."""
+
+    fetchone, fetchmany, fetchall = map(_fetching, ("fetchone", "fetchmany", "fetchall"))
+
+    def close(self) -> None:
+        self.cursor.close()
 
 
 class _Source:
@@ -105,14 +124,16 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             super().get_new_connection(conn_params)
         finally:
             self.pool = True
-            connection.release()  # PostGIS looks its types up through the driver, once.
+            if connection.member is not None:  # PostGIS looks its types up through the driver, once.
+                connection.release()
         connection.pin_reason = "connection_created"
         return connection
 
     def connect(self) -> None:
         super().connect()
         # The signal's sender is this class; handlers may have asked for the one that it replaces.
-        if any(key[1] == id(self.original) for key, *_ in connection_created.receivers):
+        receivers = connection_created.receivers
+        if receivers and any(key[1] == id(self.original) for key, *_ in receivers):
             signal: Any = connection_created
             served = signal._live_receivers(type(self))[0]
             for receiver in signal._live_receivers(self.original)[0]:
@@ -158,6 +179,10 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             if is_routable:
                 cursor.source = ORM
             return self._prepare_cursor(cursor)
+
+    def make_cursor(self, cursor: Any) -> CursorWrapper:
+        is_replaced = utils.CursorWrapper is not CursorWrapper  # As test suites do, to forbid queries.
+        return utils.CursorWrapper(cursor, self) if is_replaced else _CursorWrapper(cursor, self)
 
     def create_cursor(self, name: str | None = None) -> Any:
         if not name or not self.is_pooled:
