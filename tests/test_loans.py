@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 
 import psycopg
@@ -458,3 +458,20 @@ def test_a_request_leaves_nothing_of_ours_to_the_garbage_collector(make_site):
         assert unit() is None
     finally:
         gc.enable()
+
+
+def test_a_statement_that_hands_over_its_connection_waits_a_bounded_time_for_the_receiver(make_site, monkeypatch):
+    site, stuck = make_site(), waiters.Waiter(None)
+    site.get(lambda store: store.names())
+    monkeypatch.setattr(waiters, "LONGEST_GIVING_WAY", 60)
+    stuck.serve(None)
+    with ThreadPoolExecutor() as threads:
+        loans = site.stats().loans
+        reply = threads.submit(site.get, lambda store: store.names())
+        wait_until(lambda: site.stats().loans > loans)
+        assert not wait([reply], timeout=0.1).done and site.stats().in_use == 0
+        stuck.awake.release()
+        assert reply.result() == []
+    monkeypatch.undo()
+    waiters.Waiter(None).serve(None)  # As a forked child may inherit.
+    assert site.get(lambda store: store.names()) == []

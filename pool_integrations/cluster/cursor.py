@@ -7,6 +7,7 @@ import psycopg
 from psycopg import postgres, pq
 from psycopg.adapt import AdaptersMap
 
+from ..pool.waiters import give_way
 from .exchange import Around, exchanging
 
 if TYPE_CHECKING:
@@ -52,10 +53,12 @@ class LogicalCursor:
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
         self.connection.run(self, query, params, options, False)
+        give_way()
         return self
 
     def executemany(self, query: Any, params_seq: Iterable[Any], **options: Any) -> None:
         self.connection.run(self, query, params_seq, options, True)
+        give_way()
 
     def bind(self, driver: psycopg.Connection[Any], around: Around | None = None) -> Any:
         """Make the real cursor for the next statement."""

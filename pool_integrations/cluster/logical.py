@@ -7,6 +7,7 @@ from psycopg import ConnectionInfo, IsolationLevel, pq
 from psycopg.adapt import AdaptersMap
 
 from .. import process
+from ..pool.waiters import give_way
 from .cursor import LogicalCursor, LogicalServerCursor
 from .runner import Runner
 from .units import current_unit
@@ -106,6 +107,7 @@ class LogicalConnection(Runner):
 
     def commit(self) -> None:
         self._finish("commit")
+        give_way()
 
     def rollback(self) -> None:
         self._finish("rollback")

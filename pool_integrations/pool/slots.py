@@ -82,6 +82,7 @@ class Slots:
         return self._stop_waiting(waiter, now)
 
     def _stop_waiting(self, waiter: Waiter, began: float) -> Member | None:
+        waiter.awake.release()
         waited = time.monotonic() - began
         with self._lock:
             if waiter.member is None:
@@ -119,8 +120,7 @@ class Slots:
                 free = len(self.idle) - len(self.members)
                 if member is not None:
                     self._waiters.leave(waiter)
-                    waiter.member = member
-                    waiter.wake.release()
+                    waiter.serve(member)
             finally:
                 self._serving = False
             if member is None and free == len(self.idle) - len(self.members):

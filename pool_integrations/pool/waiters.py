@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from .bounded import BoundedPool
 
 LONGEST_DEFERRAL = 0.05
+LONGEST_GIVING_WAY = 0.002
+
+_waking: "threading.Lock | None" = None
+"""Locked until the caller that was served last, by any pool, is running."""
 
 
 class Waiter:
@@ -21,8 +25,25 @@ class Waiter:
 
     def __init__(self, pool: "BoundedPool") -> None:
         self.pool = pool
-        self.wake = threading.Lock()
+        self.wake, self.awake = threading.Lock(), threading.Lock()
         self.wake.acquire()
+        self.awake.acquire()
+
+    def serve(self, member: Member) -> None:
+        global _waking
+        self.member, _waking = member, self.awake
+        self.wake.release()
+
+
+def give_way() -> None:
+    """Let whoever was just handed a connection run first, or it would lie unused for as long as we keep the GIL.
+
+    It may switch greenlets and raise their timeouts, so it is no part of giving a connection back.
+    """
+    global _waking
+    if (awake := _waking) is not None:
+        _waking = None
+        awake.acquire(timeout=LONGEST_GIVING_WAY)
 
 
 Place = tuple[float, int, Waiter]
