@@ -23,6 +23,7 @@ def takes_part(contender, workload, delay):
         contender.family in workload.families
         and (contender.checked or delay in workload.unchecked_at)
         and (contender.capped or not workload.server)
+        and contender.only in (None, workload.name)
     )
 
 

@@ -18,6 +18,8 @@ class Contender:
     """Whether it makes sure that a connection is alive before using it."""
     capped: bool = True
     """One with no cap has a connection for each thread, so it gets only as many threads as connections."""
+    only: str | None = None
+    """The one workload that it is set up for."""
 
     @property
     def name(self):
@@ -48,6 +50,7 @@ CONTENDERS = {
         Contender("stock", "Stock Django", "django", "django", capped=False),  # A new connection needs no check.
         *_on_and_off("persistent", "Persistent connections", "django", "django", capped=False),
         *_on_and_off("django-pool", "Django's pool", "django", "psycopg_pool"),
+        Contender("django-pool-reset", "Django's pool, with a reset", "django", "psycopg_pool", only="pinned"),
         *_on_and_off("db-connection-pool", "django-db-connection-pool", "django", "dj_db_conn_pool"),
         *_on_and_off("real-pool", "django-pg-real-pool", "django", "django_pg_real_pool"),
         Contender("flask-ours", "pool-integrations (Flask)", "flask"),
@@ -60,12 +63,17 @@ CONTENDERS = {
 OURS = {contender.family: name for name, contender in CONTENDERS.items() if contender.is_ours}
 
 
+def _discard_all(connection):
+    connection.execute("DISCARD ALL")
+
+
 def django_database(contender, url):
     native = {"OPTIONS": {"pool": {"min_size": CONNECTIONS, "max_size": CONNECTIONS}}}
     check = {"CONN_HEALTH_CHECKS": contender.checked}
     own = {
         "persistent": {"CONN_MAX_AGE": None, **check},
         "django-pool": {**native, **check},
+        "django-pool-reset": {"OPTIONS": {"pool": {**native["OPTIONS"]["pool"], "reset": _discard_all}}, **check},
         "real-pool": {"ENGINE": "django_pg_real_pool", **native, **check},
         "db-connection-pool": {
             "ENGINE": "dj_db_conn_pool.backends.postgresql",

@@ -1,5 +1,6 @@
 """The three ways to run a contender. Each has `round(workload, requests)` and `close()`."""
 
+import compileall
 import json
 import select
 import subprocess
@@ -51,6 +52,7 @@ class ColdStart:
 
     def __init__(self, *arguments):
         self.arguments = arguments
+        compileall.compile_dir(ROOT / "pool_integrations", quiet=1)  # As pip did for the peers.
 
     def round(self, workload, requests):
         started = time.perf_counter()

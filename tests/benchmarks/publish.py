@@ -36,12 +36,16 @@ def describe_machine(cluster):
 def write_figures(run, page):
     """Replace what stands between each `<!-- NAME -->` and `<!-- /NAME -->`."""
     results, text = run["results"], page.read_text()
-    saturation = tables.detail("saturation", "1", results["saturation"]["1"]).partition("\n")[2]
+
+    def detail(name, delay):
+        return tables.detail(name, delay, results[name][delay]).partition("\n")[2]
+
     sections = {
         "machine": run["machine"] + (" This was a `--quick` run, of one round each." if run["quick"] else ""),
         "targets": tables.targets(results),
         "peers": tables.every_peer(results),
-        "saturation": saturation,
+        "saturation": detail("saturation", "1"),
+        "pinned": detail("pinned", "0"),
         "wide": f"{tables.against_best(results)}\n\n{tables.failures(results)}".strip(),
     }
     for name, figures in sections.items():
