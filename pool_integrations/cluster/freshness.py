@@ -73,7 +73,9 @@ class Freshness:
         self._quiet: tuple[object, int] = (None, 0)
 
     def replica(self, run_id: str) -> Replica:
-        if run_id not in self.replicas and len(self.replicas) >= MAX_REPLICAS:
+        if (known := self.replicas.get(run_id)) is not None:
+            return known
+        if len(self.replicas) >= MAX_REPLICAS:
             self.replicas = {}
         return self.replicas.setdefault(run_id, Replica())
 
