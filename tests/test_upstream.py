@@ -21,7 +21,6 @@ def test_psycopg(cluster):
     with cluster.primary.connect() as connection:
         cursor = connection.execute("SELECT 1")
         assert not missing(connection, "_autocommit _adapters _notice_handlers _get_tx_start_command _pipeline")
-        assert not missing(connection, "_notify_handlers")
         assert not missing(cursor, "_adapters _tx _query _conn _pgconn _encoding _check_results _set_results")
         assert not missing(cursor._convert_query("SELECT %s", [1]), "_tx dump")
         connection._autocommit = False

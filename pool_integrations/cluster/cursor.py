@@ -8,7 +8,7 @@ from psycopg import postgres, pq
 from psycopg.adapt import AdaptersMap
 
 from ..pool.waiters import give_way
-from .exchange import Around, exchanging
+from .exchange import Around, cursor_for
 
 if TYPE_CHECKING:
     from .logical import LogicalConnection
@@ -73,13 +73,7 @@ class LogicalCursor:
 
     def _new(self, driver: psycopg.Connection[Any], around: Around | None) -> Any:
         factory: Any = self.connection.own_cursor_factory or driver.cursor_factory
-        if around is None:
-            return factory(driver)
-        real = exchanging(factory)(driver)
-        real.around = around
-        if self.real is not None:
-            real.parsed = getattr(self.real, "parsed", None)
-        return real
+        return factory(driver) if around is None else cursor_for(around, factory, driver, self.real)
 
     def detach_rows(self) -> None:
         """Array and record loaders look at the session when a row is fetched. Let them look now, before it moves on."""

@@ -30,21 +30,35 @@ READ_ONLY_FOR_PROXY: Around = (b"BEGIN READ ONLY",), (b"COMMIT",)
 def _execute(
     self: Any, query: Any, params: Any = None, *, prepare: bool | None = None, binary: bool | None = None
 ) -> Generator[Any, Any, None]:
+    pgconn, driver, is_alone = self._pgconn, self._conn, self.around is ALONE
+    # A custom `execute` may have begun a pipeline or a transaction.
+    if driver._pipeline or not (is_alone or pgconn.transaction_status == self.status_before):
+        _do_without(self.around, driver)
+        return (yield from psycopg.Cursor._execute_gen(self, query, params, prepare=prepare, binary=binary))
     self._tx = Transformer(self)
-    pgconn = self._pgconn
     if params and isinstance(query, str) and len(query) > _LONG_TEXT:
         converted = _convert_long(self, query, params)
     else:
         converted = self._convert_query(query, params)
-    if self.around is ALONE:
+    if is_alone:
         self._execute_send(converted, binary=binary)
         results = yield from _results(pgconn)
+        _pass_on_notifications(pgconn)
     else:
         results = yield from _surrounded(self, converted, binary)
-    while self._conn._notify_handlers and (notification := pgconn.notifies()):
-        pgconn.notify_handler(notification)
     self._check_results(results)
     self._set_results(results)
+
+
+def _do_without(around: Around, driver: psycopg.Connection[Any]) -> None:
+    """Outside autocommit psycopg begins the real transaction, which needs no guard."""
+    if around is not ALONE and driver.autocommit:
+        raise psycopg.NotSupportedError("this cursor_factory cannot run a statement under a read-only guard")
+
+
+def _pass_on_notifications(pgconn: pq.abc.PGconn) -> None:
+    while (notification := pgconn.notifies()) and pgconn.notify_handler:
+        pgconn.notify_handler(notification)
 
 
 def _convert_long(cursor: Any, query: str, params: Any) -> Any:
@@ -82,6 +96,7 @@ def _surrounded(cursor: Any, query: Any, binary: bool | None) -> Generator[Any, 
         pgconn.finish()
         raise failure or psycopg.OperationalError("the connection is lost")
     pgconn.exit_pipeline_mode()
+    _pass_on_notifications(pgconn)
     if failure is not None:
         raise failure
     cursor.result_before = results[len(before) - 1]
@@ -89,7 +104,7 @@ def _surrounded(cursor: Any, query: Any, binary: bool | None) -> Generator[Any, 
 
 
 def _results(pgconn: pq.abc.PGconn, pipelined: int = 0) -> Generator[Any, Any, list[pq.abc.PGresult]]:
-    """Of one query, or of at most so many pipelined commands. Of these calls only `is_busy` lets go of the GIL."""
+    """Of one query, or of at most so many pipelined commands."""
     if pgconn.flush():
         yield from generators.send(pgconn)
     results: list[pq.abc.PGresult] = []
@@ -117,6 +132,17 @@ def _results(pgconn: pq.abc.PGconn, pipelined: int = 0) -> Generator[Any, Any, l
 
 
 @functools.lru_cache(maxsize=32)
-def exchanging(factory: type) -> Any:
-    """A subclass of a cursor class, whose `execute` sends the commands in `around` too, and no BEGIN of its own."""
-    return type(factory.__name__, (factory,), {"_execute_gen": _execute, "around": ALONE, "parsed": None})
+def _exchanging(factory: type) -> Any:
+    return type(factory.__name__, (factory,), {"_execute_gen": _execute, "parsed": None})
+
+
+def cursor_for(around: Around, factory: Any, driver: psycopg.Connection[Any], previous: Any) -> Any:
+    """A cursor whose `execute` sends the commands in `around` too, and no BEGIN of its own."""
+    if not isinstance(factory, type):
+        _do_without(around, driver)
+        return factory(driver)
+    cursor = _exchanging(factory)(driver)
+    cursor.around, cursor.status_before = around, driver.pgconn.transaction_status
+    if previous is not None:
+        cursor.parsed = getattr(previous, "parsed", None)
+    return cursor

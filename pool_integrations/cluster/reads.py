@@ -82,23 +82,29 @@ class Reads(Loans):
     def _read(self, reader: Reader, member: Member, call: Call) -> str | None:
         state: Session = member.session
         cursor, driver = call.cursor, member.connection
-        driver._autocommit = True
+        is_proxied = self.database.options.proxy
         if isinstance(cursor, LogicalServerCursor):
             if not state.in_recovery:
                 return "server_cursor"
+            driver._autocommit = True
             self._declare(cursor, member, call)
-        elif self.database.options.proxy:
-            # Only inside one transaction do a probe and a read surely reach the same replica.
-            probe = reader.freshness.question(state.aurora, with_lineage=True)
-            real = cursor.bind(driver, ((b"BEGIN READ ONLY", probe), (b"COMMIT",)))
-            real.execute(call.query, call.params, **call.options)
-            cursor.detach_rows()
-            return reader.judge_afterwards(call, member, real.result_before)
         else:
-            # Only a standby refuses a hidden write by itself, and Aurora's may forward it.
-            around = exchange.ALONE if state.in_recovery and not state.aurora else exchange.READ_ONLY
-            cursor.bind(driver, around).execute(call.query, call.params, **call.options)
+            around: exchange.Around
+            if is_proxied:  # Only inside one transaction do a probe and a read surely reach the same replica.
+                around = (b"BEGIN READ ONLY", reader.freshness.question(state.aurora, with_lineage=True)), (b"COMMIT",)
+            else:  # Only a standby refuses a hidden write by itself, and Aurora's may forward it.
+                around = exchange.ALONE if state.in_recovery and not state.aurora else exchange.READ_ONLY
+            driver._autocommit, was_idle = self._autocommit, member.pgconn.transaction_status == IDLE
+            try:
+                cursor.bind(driver, around).execute(call.query, call.params, **call.options)
+            finally:
+                driver._autocommit = True  # For a named cursor that shares the connection.
+            lost_guard = around is not exchange.ALONE and not hasattr(cursor.real, "result_before")
+            if lost_guard or (was_idle and member.pgconn.transaction_status != IDLE):
+                return "transaction"  # That of a custom cursor. It is rolled back here.
             cursor.detach_rows()
+            if is_proxied:
+                return reader.judge_afterwards(call, member, cursor.real.result_before)
         call.visit.replica = state.run_id
         return None
 

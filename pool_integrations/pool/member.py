@@ -56,7 +56,7 @@ class Member:
         self.kind = "statement"
         self.site: str | FrameType | None = None
         self.leaked = False
-        self.owes_reply = self._has_notice = False
+        self.owes_reply = False
         self.silenced = False
         self.is_probe = False
         """Whether this slot is the one that dials during an outage."""
@@ -71,11 +71,7 @@ class Member:
         self.host_name = connection.info.host
         self._poller = select.poll()
         self._poller.register(connection.fileno(), select.POLLIN)
-        connection.add_notice_handler(self._note_notice)
         self.connected = True
-
-    def _note_notice(self, notice: psycopg.errors.Diagnostic) -> None:
-        self._has_notice = True
 
     @property
     def driver(self) -> Any:
@@ -83,14 +79,8 @@ class Member:
         return self.record and self.record.dbapi_connection
 
     def has_news(self) -> bool:
-        """Whether the idle server has spoken, which nearly always means goodbye. Raises if it has hung up.
-
-        libpq takes such an error for a notice. Unlike a poll, these calls keep the GIL.
-        """
-        self._has_notice = False
-        self.pgconn.consume_input()
-        self.pgconn.get_result()
-        return self._has_notice
+        """Whether the socket is readable, which on an idle connection nearly always means closed."""
+        return bool(self._poller.poll(0))
 
     def ask(self, sql: bytes, deadline: float, params: Sequence[bytes] | None = None) -> list[Row]:
         """Run SQL unseen by cursors and their instrumentation, and give the last result as text."""

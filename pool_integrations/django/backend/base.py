@@ -8,12 +8,10 @@ import time
 from typing import Any
 
 import django.db
-from django.db.backends import utils
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.postgresql import base as stock
 from django.db.backends.postgresql.psycopg_any import register_tzloader
 from django.db.backends.signals import connection_created
-from django.db.backends.utils import CursorWrapper
 from django.db.utils import DatabaseErrorWrapper
 from psycopg.adapt import AdaptersMap
 
@@ -38,23 +36,6 @@ class _Errors(DatabaseErrorWrapper):
         if issubclass(exc_type, PoolTimeout):
             raise DjangoTimeout(*exc_value.args).with_traceback(traceback) from exc_value
         super().__exit__(exc_type, exc_value, traceback)
-
-
-def _fetching(name: str) -> Any:
-    def fetch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.db.wrap_database_errors:
-            return getattr(self.cursor, name)(*args, **kwargs)
-
-    return fetch
-
-
-class _CursorWrapper(CursorWrapper):
-    """Django finds these through `__getattr__`, which costs a small query more than its loan does."""
-
-    fetchone, fetchmany, fetchall = map(_fetching, ("fetchone", "fetchmany", "fetchall"))
-
-    def close(self) -> None:
-        self.cursor.close()
 
 
 class _Source:
@@ -179,10 +160,6 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             if is_routable:
                 cursor.source = ORM
             return self._prepare_cursor(cursor)
-
-    def make_cursor(self, cursor: Any) -> CursorWrapper:
-        is_replaced = utils.CursorWrapper is not CursorWrapper  # As test suites do, to forbid queries.
-        return utils.CursorWrapper(cursor, self) if is_replaced else _CursorWrapper(cursor, self)
 
     def create_cursor(self, name: str | None = None) -> Any:
         if not name or not self.is_pooled:
