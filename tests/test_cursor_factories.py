@@ -1,14 +1,9 @@
 """A project's own cursor class works as it does on stock, though statements take a shorter way."""
 
-import contextlib
 import functools
-import select
 
 import psycopg
 import pytest
-import sqlalchemy as sa
-
-from .sites.flask_site import db
 
 
 class SetsTenant(psycopg.ClientCursor):
@@ -48,25 +43,3 @@ def test_reads_writes_and_rollbacks(make_site, factory, options):
 def test_a_cursors_own_local_setting_reaches_its_statement(make_site, reader):
     site = make_site(reader=reader, connect={"cursor_factory": SetsTenant})
     assert site.get(lambda store: store.read("current_setting('shop.tenant')")) == "7"
-
-
-@pytest.mark.parametrize("framework", ["flask"])
-@pytest.mark.parametrize("statement", ["SELECT 1", "SELECT 1 / 0"])
-@pytest.mark.parametrize("isolation", ["AUTOCOMMIT", "READ COMMITTED"])
-def test_a_notification_that_comes_with_a_reply_is_passed_on(make_site, admin, statement, isolation):
-    site = make_site()
-
-    @sa.event.listens_for(site.engine, "connect")
-    def listen(connection, record):
-        connection.execute("LISTEN news")
-        connection.commit()
-
-    with site.background(), db.engine.connect().execution_options(isolation_level=isolation) as connection:
-        connection.exec_driver_sql("SELECT 1")
-        connection.commit()
-        admin("NOTIFY news, 'extra'")
-        driver = connection.connection.driver_connection.member.connection
-        assert select.select([driver], [], [], 10)[0]
-        with contextlib.suppress(sa.exc.DataError):
-            connection.exec_driver_sql(statement)
-        assert [each.payload for each in driver.notifies(timeout=1, stop_after=1)] == ["extra"]

@@ -187,8 +187,11 @@ def test_a_lifetime_never_interrupts_a_loan_and_expiries_are_spread(make_engine)
     assert all(890 < seconds <= 1000 for seconds in left) and len({round(seconds, 2) for seconds in left}) > 1
 
 
+@pytest.mark.parametrize("may_listen", [True, False])
 @pytest.mark.parametrize("end", ["with last words", "without"])
-def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(make_engine, cluster, monkeypatch, end):
+def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(
+    make_engine, cluster, monkeypatch, end, may_listen
+):
     monkeypatch.setattr(bounded, "PING_AFTER", 60)
     engine = make_engine()
     first = pid(engine)
@@ -199,7 +202,9 @@ def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(make_engi
         cluster.writer.cut()
     else:
         cluster.primary.execute("SELECT pg_terminate_backend(%s, 5000)", [first])
-    assert select.select([engine.pool.slots.idle[0].connection], [], [], 10)[0]
+    [member] = engine.pool.slots.idle
+    member.may_listen = may_listen
+    assert select.select([member.connection], [], [], 10)[0]
     assert pid(engine) != first
 
 

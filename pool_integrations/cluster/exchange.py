@@ -43,7 +43,6 @@ def _execute(
     if is_alone:
         self._execute_send(converted, binary=binary)
         results = yield from _results(pgconn)
-        _pass_on_notifications(pgconn)
     else:
         results = yield from _surrounded(self, converted, binary)
     self._check_results(results)
@@ -54,11 +53,6 @@ def _do_without(around: Around, driver: psycopg.Connection[Any]) -> None:
     """Outside autocommit psycopg begins the real transaction, which needs no guard."""
     if around is not ALONE and driver.autocommit:
         raise psycopg.NotSupportedError("this cursor_factory cannot run a statement under a read-only guard")
-
-
-def _pass_on_notifications(pgconn: pq.abc.PGconn) -> None:
-    while (notification := pgconn.notifies()) and pgconn.notify_handler:
-        pgconn.notify_handler(notification)
 
 
 def _convert_long(cursor: Any, query: str, params: Any) -> Any:
@@ -96,7 +90,6 @@ def _surrounded(cursor: Any, query: Any, binary: bool | None) -> Generator[Any, 
         pgconn.finish()
         raise failure or psycopg.OperationalError("the connection is lost")
     pgconn.exit_pipeline_mode()
-    _pass_on_notifications(pgconn)
     if failure is not None:
         raise failure
     cursor.result_before = results[len(before) - 1]
@@ -137,7 +130,10 @@ def _exchanging(factory: type) -> Any:
 
 
 def cursor_for(around: Around, factory: Any, driver: psycopg.Connection[Any], previous: Any) -> Any:
-    """A cursor whose `execute` sends the commands in `around` too, and no BEGIN of its own."""
+    """A cursor whose `execute` sends the commands in `around` too, and no BEGIN of its own.
+
+    Notifications are left in libpq's queue.
+    """
     if not isinstance(factory, type):
         _do_without(around, driver)
         return factory(driver)

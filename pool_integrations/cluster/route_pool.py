@@ -121,6 +121,7 @@ class RoutePool(BoundedPool):
         member.session.is_checked_out = True
         if not self.dispatch.checkout:
             return True
+        member.may_listen = True
         connection: Any = member.connection
         record = member.record
         try:

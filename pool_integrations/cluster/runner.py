@@ -166,7 +166,11 @@ class Runner(Reads):
                 around = exchange.ALONE
             else:
                 around = (driver._get_tx_start_command(),), ()
-            cursor.bind(driver, around).execute(call.query, call.params, **call.options)
+            try:
+                cursor.bind(driver, around).execute(call.query, call.params, **call.options)
+            finally:
+                if member.may_listen:
+                    member.pass_on_notifications()
         cursor.detach_rows()
 
     def _can_be_undone(self, member: Member, call: Call) -> bool:

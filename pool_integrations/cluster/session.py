@@ -24,7 +24,8 @@ _CANNOT_WRITE = """pg_is_in_recovery() OR CASE WHEN current_setting('default_tra
 _IDENTIFY = f"""SELECT {RUN_ID}, concat(inet_server_addr(), ':', inet_server_port()), current_database(),
     pg_is_in_recovery(), {_CANNOT_WRITE}, current_setting('default_transaction_isolation') LIKE 'read %',
     to_regproc('aurora_replica_status') IS NOT NULL
-        OR current_setting('rds.extensions', true) LIKE '%aurora_stat_utils%'""".encode()
+        OR current_setting('rds.extensions', true) LIKE '%aurora_stat_utils%',
+    EXISTS (SELECT pg_listening_channels())""".encode()
 
 # What DISCARD ALL does to visible state, spelled out so that the set-up can share its message.
 _RESET = (
@@ -94,7 +95,7 @@ def set_up(member: Member, settings: list[tuple[str, str]], deadline: float, *, 
         member.ask(b"COMMIT", deadline)
     setup = assignments(settings, connection)
     [(run_id, node, dbname, *flags)] = member.ask(setup + _IDENTIFY, deadline)
-    in_recovery, cannot_write, read_committed, aurora = (flag == "t" for flag in flags)
+    in_recovery, cannot_write, read_committed, aurora, member.may_listen = (flag == "t" for flag in flags)
     return Session(
         run_id=str(run_id),
         node=str(node),

@@ -56,7 +56,9 @@ class Member:
         self.kind = "statement"
         self.site: str | FrameType | None = None
         self.leaked = False
-        self.owes_reply = False
+        self.owes_reply = self._has_notice = False
+        self.may_listen = True
+        """False if the layer above knows that no notification can come while the session is not pinned."""
         self.silenced = False
         self.is_probe = False
         """Whether this slot is the one that dials during an outage."""
@@ -71,7 +73,11 @@ class Member:
         self.host_name = connection.info.host
         self._poller = select.poll()
         self._poller.register(connection.fileno(), select.POLLIN)
+        connection.add_notice_handler(self._note_notice)
         self.connected = True
+
+    def _note_notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        self._has_notice = True
 
     @property
     def driver(self) -> Any:
@@ -79,8 +85,19 @@ class Member:
         return self.record and self.record.dbapi_connection
 
     def has_news(self) -> bool:
-        """Whether the socket is readable, which on an idle connection nearly always means closed."""
-        return bool(self._poller.poll(0))
+        """Whether the idle server has spoken, which nearly always means goodbye. May raise if it has hung up."""
+        if self.may_listen:  # Over TLS, one read may give only a notification that came ahead of the goodbye.
+            return bool(self._poller.poll(0))
+        # Unlike a poll, these calls keep the GIL. libpq takes an idle server's error for a notice.
+        self._has_notice = False
+        self.pgconn.consume_input()
+        self.pgconn.get_result()
+        return self._has_notice
+
+    def pass_on_notifications(self) -> None:
+        pgconn = self.pgconn
+        while pgconn.notify_handler and (notification := pgconn.notifies()):
+            pgconn.notify_handler(notification)
 
     def ask(self, sql: bytes, deadline: float, params: Sequence[bytes] | None = None) -> list[Row]:
         """Run SQL unseen by cursors and their instrumentation, and give the last result as text."""
