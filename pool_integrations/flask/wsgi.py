@@ -78,8 +78,6 @@ class Wrapper:
             return [reply.body]
         unit = FlaskRequest(method)
         unit.start_response = start_response
-        if self.app.config["TESTING"]:
-            unit.may_use_reader = False
         if self.clients is not None:
             self._know_client(unit, self.clients, environ)
         outer = unit.enter()
@@ -102,6 +100,8 @@ class Wrapper:
             scope.set(outer)
 
     def _know_client(self, unit: FlaskRequest, clients: Clients, environ: dict[str, Any]) -> None:
+        if self.app.testing:
+            unit.may_use_reader = False
         unit.cache_key = key = _Key(clients, environ.get("HTTP_AUTHORIZATION"))
         unit.client = Client(clients, partial(parse_cookie, environ), key)
         unit.cookie_header = partial(self._cookie_header, clients, environ)

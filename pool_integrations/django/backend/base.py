@@ -179,6 +179,8 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             current_unit().give_back_unpinned()
 
     def close_if_unusable_or_obsolete(self) -> None:
+        if self.connection is None:
+            return
         # With CONN_MAX_AGE 0 it is closed in any case, and the stock checks would first wait for a connection.
         if self.is_pooled and self.close_at is not None and time.monotonic() >= self.close_at:
             self.close()
