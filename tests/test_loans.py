@@ -12,7 +12,7 @@ import pytest
 
 from pool_integrations import PoolTimeout, use_pool
 from pool_integrations.cluster.units import current_unit
-from pool_integrations.pool import waiters
+from pool_integrations.pool import bounded, waiters
 
 from .servers import wait_until
 
@@ -475,3 +475,33 @@ def test_a_statement_that_hands_over_its_connection_waits_a_bounded_time_for_the
     monkeypatch.undo()
     waiters.Waiter(None).serve(None)  # As a forked child may inherit.
     assert site.get(lambda store: store.names()) == []
+
+
+def test_a_reset_connection_is_used_again_once_it_is_ready_and_passed_over_until_then(make_site, cluster, monkeypatch):
+    monkeypatch.setattr(bounded, "PING_AFTER", 60)
+    site, together = make_site(MAX_OPEN=3), threading.Barrier(3)
+
+    def hold(store):
+        with store.transaction():
+            store.names()
+            together.wait(30)
+
+    def pin(store):
+        store.sql("SET lock_timeout = 7")
+        return store.read("pg_backend_pid()")
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(site.get, [hold] * 3))
+    first = site.get(pin)
+    wait_until(site.database.writer.main.slots.idle[-1].is_readable)
+    assert site.get(lambda store: store.read("pg_backend_pid() || current_setting('lock_timeout')")) == f"{first}0"
+
+    def pin_and_delay_the_reset(store):
+        store.sql("SET lock_timeout = 7")
+        cluster.writer.delay(5)
+
+    site.get(pin_and_delay_the_reset)
+    time.sleep(0.1)  # For the relay to take the reset in.
+    cluster.writer.delay(0)
+    assert site.get(lambda store: store.read("pg_backend_pid()")) != first
+    assert site.stats().open == 3

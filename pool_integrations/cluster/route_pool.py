@@ -150,7 +150,7 @@ class RoutePool(BoundedPool):
             state.pinned or state.open_cursors or state.role_in_doubt or state.is_checked_out
         )
         if is_clean or self._or_discard(self._clean, member):
-            self.slots.release(member, last_choice=last_choice or member.owes_reply)
+            self.slots.release(member, last_choice=last_choice)
 
     def _or_discard(self, step: Callable[[Member], bool], member: Member) -> bool:
         is_fit = False

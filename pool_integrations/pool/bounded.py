@@ -93,14 +93,20 @@ class BoundedPool(Pool):
     ) -> Member | None:
         """A live connection, or None if none came in time. A failed dial raises."""
         process.notice_fork()
-        slots = self.slots
+        slots, passed_over = self.slots, 0
         while (member := slots.acquire(self, now, queue_until, since, away, prefer)) is not None:
             now = time.monotonic()
             try:
-                usable = member.connected and not slots.is_due(member, now) and self.is_alive(member, now, deadline)
+                is_resetting = member.owes_reply and passed_over < len(slots.idle) and not member.is_readable()
+                usable = member.connected and not is_resetting and not slots.is_due(member, now)
+                usable = usable and self.is_alive(member, now, deadline)
             except BaseException:
                 slots.discard(member)
                 raise
+            if is_resetting:  # Another may be ready now.
+                passed_over += 1
+                slots.release(member, last_choice=True)
+                continue
             if member.connected and not usable:
                 slots.discard(member)
                 now = time.monotonic()

@@ -84,10 +84,13 @@ class Member:
         """The connection, from the moment that its socket is open; else None."""
         return self.record and self.record.dbapi_connection
 
+    def is_readable(self) -> bool:
+        return bool(self._poller.poll(0))
+
     def has_news(self) -> bool:
         """Whether the idle server has spoken, which nearly always means goodbye. May raise if it has hung up."""
         if self.may_listen:  # Over TLS, one read may give only a notification that came ahead of the goodbye.
-            return bool(self._poller.poll(0))
+            return self.is_readable()
         # Unlike a poll, these calls keep the GIL. libpq takes an idle server's error for a notice.
         self._has_notice = False
         self.pgconn.consume_input()
