@@ -10,6 +10,7 @@ import flask_sqlalchemy_lite
 import pytest
 import sqlalchemy as sa
 from flask import Flask, g
+from werkzeug.test import EnvironBuilder
 
 from pool_integrations import BoundedPool, ConfigurationError, pool_stats
 from pool_integrations.flask import DatabasePool
@@ -275,3 +276,33 @@ def test_a_middleware_may_use_the_write_callable(framework, url):
     DatabasePool(app, flask_sqlalchemy.SQLAlchemy())
     reply = app.test_client().get("/")
     assert (reply.status_code, reply.headers["X-Way"], reply.text) == (201, "old", "one two three")
+
+
+@pytest.mark.parametrize("extension", [flask_sqlalchemy, flask_sqlalchemy_lite])
+@pytest.mark.parametrize("work", ["request", "app context"])
+@pytest.mark.parametrize("hook", ["teardown_request", "teardown_appcontext"])
+def test_a_teardown_function_that_raises_leaves_no_transaction(framework, url, dbname, admin, extension, work, hook):
+    app, own_db, sessions = Flask("shop"), extension.SQLAlchemy(), []
+    app.config.update(SQLALCHEMY_DATABASE_URI=url, SQLALCHEMY_ENGINES={"default": url}, DATABASE_POOL={"MAX_OPEN": 1})
+    DatabasePool(app, own_db)
+
+    @app.post("/")
+    def abandon_a_write():
+        sessions.append(own_db.session)  # As an error tracker's traceback would, lest a collection hide the leak.
+        own_db.session.execute(sa.text("INSERT INTO item (name) VALUES ('abandoned')"))
+        return ""
+
+    @getattr(app, hook)
+    def fail(_):
+        raise LookupError("teardown")
+
+    with pytest.raises(LookupError, match="teardown"):
+        if work == "request":
+            app(EnvironBuilder(method="POST").get_environ(), lambda *start: None)
+        else:
+            with app.app_context(), app.test_request_context():
+                abandon_a_write()
+    [stats] = [each for each in pool_stats() if each.address.endswith(dbname)]
+    assert (stats.open, stats.in_use) == (1, 0)
+    assert admin("SELECT count(*) FROM item") == [(0,)]
+    assert admin("SELECT count(*) FROM pg_locks WHERE relation = 'item'::regclass") == [(0,)]

@@ -18,6 +18,11 @@ from ..errors import PoolTimeout
 from ..report.urls import HealthUrls
 
 _OWN_UNIT = "_pool_integrations_unit"
+# Private names of Flask-SQLAlchemy and its Lite. Either may run twice.
+_SESSION_TEARDOWNS = {
+    ("flask_sqlalchemy.extension", "_teardown_session"),
+    ("flask_sqlalchemy_lite._extension", "_close_sessions"),
+}
 _current_globals = flask.g._get_current_object
 
 
@@ -178,9 +183,19 @@ def _ending_context(stock: Callable[..., None]) -> Callable[..., None]:
     def do_teardown_appcontext(*args: Any, **kwargs: Any) -> None:
         try:
             stock(*args, **kwargs)
+        except BaseException as error:
+            _close_sessions(error)
+            raise
         finally:
             if (own := _current_globals().pop(_OWN_UNIT, None)) is not None:
                 scope.set(replace(scope.get(), unit=own[1]))
                 own[0].end()
 
     return do_teardown_appcontext
+
+
+def _close_sessions(error: BaseException) -> None:
+    """Flask skips the teardown functions after one that raises, which would leave a transaction open for good."""
+    for teardown in flask.current_app.teardown_appcontext_funcs:
+        if (getattr(teardown, "__module__", None), getattr(teardown, "__name__", None)) in _SESSION_TEARDOWNS:
+            teardown(error)
