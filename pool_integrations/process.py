@@ -16,7 +16,7 @@ MAX_CLIENTS = 1024
 
 
 class ProcessBound(Protocol):
-    def start_afresh(self) -> None:
+    def after_fork(self) -> None:
         """Forget what the parent had, locks included, without any I/O."""
 
 
@@ -26,9 +26,9 @@ _bound: weakref.WeakSet[ProcessBound] = weakref.WeakSet()
 _locks: dict[int, threading.RLock] = {}
 
 
-def bind(state: ProcessBound) -> None:
+def register_after_fork(state: ProcessBound) -> None:
     with lock():
-        state.start_afresh()
+        state.after_fork()
         _bound.add(state)
 
 
@@ -45,7 +45,7 @@ def notice_fork() -> None:
         with _locks.setdefault(pid, threading.RLock()):
             if _pid != pid:
                 for state in list(_bound):
-                    state.start_afresh()
+                    state.after_fork()
                 _locks.pop(_pid, None)
                 _pid = pid
 
@@ -57,9 +57,9 @@ class _Clients:
     def __init__(self) -> None:
         self.built: dict[Hashable, Any] = {}
         self.inherited: list[Any] = []
-        bind(self)
+        register_after_fork(self)
 
-    def start_afresh(self) -> None:
+    def after_fork(self) -> None:
         # Kept, since a client's finalizer may shut down a socket that the parent still uses.
         self.inherited.extend(self.built.values())
         self.built = {}

@@ -20,8 +20,8 @@ import psutil
 
 from pool_integrations import pool_stats
 from pool_integrations.testing import LocalCluster
-from tests.failover import ledger
-from tests.failover.outages import OUTAGES, silence
+from tests.cluster.failover import ledger
+from tests.cluster.failover.outages import OUTAGES, silence
 from tests.servers import wait_until
 from tests.sites import SCHEMA, build
 

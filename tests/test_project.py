@@ -13,18 +13,19 @@ ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "pool_integrations"
 
 BASE = {"config", "values", "aws", "errors", "process"}
-CORE = BASE | {"pool", "cluster", "sizing", "report"}
+CORE = BASE | {"pool", "cluster", "metrics", "poolcheck", "web"}
 MAY_IMPORT = dict.fromkeys(BASE, BASE) | {
     "pool": BASE | {"pool"},
     "cluster": BASE | {"pool", "cluster"},
-    "sizing": BASE | {"pool", "cluster", "sizing"},
-    "report": CORE,
+    "metrics": BASE | {"pool", "metrics"},
+    "poolcheck": CORE - {"web"},
+    "web": CORE - {"poolcheck"},
     "django": CORE | {"django", "django framework"},
     "flask": CORE | {"flask", "flask framework"},
     "apps": {"django"},
     "management": {"django"},
     "testing": {"testing"},
-    "__init__": CORE - {"report", "sizing"},
+    "__init__": BASE | {"pool", "cluster"},
 }
 FRAMEWORKS = dict.fromkeys(["django", "asgiref", "health_check"], "django framework")
 FRAMEWORKS |= dict.fromkeys(["flask", "werkzeug", "click", "flask_sqlalchemy"], "flask framework")

@@ -41,9 +41,9 @@ class Reader:
         self.freshness = Freshness(self.max_lag)
         self.is_off = False
         """Set while the database is a test's, which the reader knows nothing of."""
-        process.bind(self)
+        process.register_after_fork(self)
 
-    def start_afresh(self) -> None:
+    def after_fork(self) -> None:
         # Made on first use: gevent replaces threading.Lock after the fork, and these are held across I/O.
         self._sampling: dict[str, threading.Lock] = {}
         self._full_until = dict.fromkeys(self.route.pools, 0.0)

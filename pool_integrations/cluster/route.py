@@ -62,9 +62,9 @@ class Route:
         for pool in self.pools.values():
             pool.slots.address = pool.slots.address or address_of(*map(where.get, ("user", "host", "port", "dbname")))
         _pool_names.update(self.pools)
-        process.bind(self)
+        process.register_after_fork(self)
 
-    def start_afresh(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.RLock()
         self._trouble_since: float | None = None
         self._warned_at = -math.inf

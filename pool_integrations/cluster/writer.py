@@ -38,8 +38,8 @@ class WriterRoute(Route):
         self._spreads = False
         super().__init__(database)
 
-    def start_afresh(self) -> None:
-        super().start_afresh()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._replica_since: float | None = None
         self._is_replica = False
 

@@ -10,7 +10,7 @@ def register() -> None:
 
 
 def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
-    from ..report.check import settings_findings
+    from ..poolcheck.check import settings_findings
     from .command import app
 
     # Never errors, which would stop `migrate` and `shell` just when someone needs them.

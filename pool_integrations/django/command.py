@@ -5,8 +5,8 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
-from ..report import cli
-from ..report.check import App
+from ..poolcheck import cli
+from ..poolcheck.check import App
 from . import wiring
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from health_check.base import HealthCheck
 from health_check.exceptions import ServiceUnavailable
 
-from ..report import health
+from ..web import health
 from . import wiring
 
 

@@ -8,12 +8,12 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 
-from .. import report
+from .. import metrics
 from ..cluster.clients import COOKIE, Client, Clients, has_news, same_site
 from ..cluster.streams import AsyncStream, Stream
 from ..cluster.units import OVERLOAD_BODY, Request, scope
 from ..errors import PoolTimeout
-from ..report.urls import HealthUrls
+from ..web.health import HealthUrls
 from . import wiring
 
 
@@ -93,7 +93,7 @@ class PoolMiddleware:
             response.streaming_content = AsyncStream(unit, response.streaming_content, _end_behind_the_view)
         else:
             response.streaming_content = Stream(unit, response.streaming_content)
-        report.request_finished()
+        metrics.request_finished()
         return response
 
     def process_template_response(self, request: HttpRequest, response: Any) -> Any:

@@ -12,7 +12,7 @@ from django.core.signals import setting_changed
 from django.db import connections
 from django.db.utils import load_backend
 
-from .. import report
+from .. import metrics
 from ..cluster import Database, clients
 from ..config import Options, settings_in
 from ..errors import ConfigurationError
@@ -64,7 +64,7 @@ def wire() -> None:
                 if _is_taken_over(made_too_early.alias):
                     made_too_early.close()
                     del connections[made_too_early.alias]
-        report.start(options())
+        metrics.start(options())
     if options().has_reader:
         from .routing import mark_querysets
 

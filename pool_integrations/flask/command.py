@@ -12,8 +12,8 @@ from flask.cli import with_appcontext
 @with_appcontext
 def poolcheck(arguments: tuple[str, ...]) -> None:
     """Check that the fleet fits the database, and what its pools are doing."""
-    from ..report import cli
-    from ..report.check import App
+    from ..poolcheck import cli
+    from ..poolcheck.check import App
 
     pool = current_app.extensions["database_pool"]
     flags = vars(cli.parser("flask poolcheck").parse_args(arguments))

@@ -7,12 +7,12 @@ from typing import Any
 from flask import Flask, current_app
 from sqlalchemy.pool import StaticPool
 
-from .. import report
+from .. import metrics
 from ..cluster import Database, clients
 from ..cluster.tasks import follow_celery
 from ..config import DEFAULT, Options, settings_in
 from ..errors import ConfigurationError
-from ..report.urls import HealthUrls
+from ..web.health import HealthUrls
 from . import engines
 from .command import poolcheck
 from .wsgi import Wrapper
@@ -147,7 +147,7 @@ def _pool_binds(app: Flask, db: Any, state: _State) -> None:
         else:
             state.databases.append(engines.take_over(name, engine, _engine_options(app, db, bind), options))
     engines.teach_sessions(sessionmaker.class_, has_reader=options.has_reader)
-    report.start(options)
+    metrics.start(options)
     state.wrapper.urls = HealthUrls(options, lambda: state.databases)
     state.wrapper.remember_with(_clients(app, options))
 

@@ -10,12 +10,12 @@ from typing import Any
 import flask
 from werkzeug.http import dump_cookie, parse_cookie
 
-from .. import report
+from .. import metrics
 from ..cluster.clients import COOKIE, Client, Clients, same_site
 from ..cluster.streams import Stream
 from ..cluster.units import OVERLOAD_BODY, Request, Task, Unit, scope
 from ..errors import PoolTimeout
-from ..report.urls import HealthUrls
+from ..web.health import HealthUrls
 
 _OWN_UNIT = "_pool_integrations_unit"
 # Private names of Flask-SQLAlchemy and its Lite. Either may run twice.
@@ -93,7 +93,7 @@ class Wrapper:
                 unit.deferred = "503 SERVICE UNAVAILABLE", list(unit.overload_headers().items())
                 body = [OVERLOAD_BODY.encode()]
             unit.start(unit.deferred)
-            report.request_finished()
+            metrics.request_finished()
             if unit.is_streamed and not isinstance(body, list):
                 return Stream(unit, body)
             unit.end()

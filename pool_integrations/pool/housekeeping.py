@@ -27,9 +27,9 @@ class _Housekeeper:
     def __init__(self) -> None:
         self.chores: dict[Callable[[], object], bool] = {_tend_pools: True}
         """Each chore, and whether it worked last time."""
-        process.bind(self)
+        process.register_after_fork(self)
 
-    def start_afresh(self) -> None:
+    def after_fork(self) -> None:
         self.thread: threading.Thread | None = None
 
     def run(self) -> None:

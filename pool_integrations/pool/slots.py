@@ -42,9 +42,9 @@ class Slots:
         self.engines = 0
         self.generation = 0
         self.members: set[Member] = set()
-        process.bind(self)
+        process.register_after_fork(self)
 
-    def start_afresh(self) -> None:
+    def after_fork(self) -> None:
         for member in self.members:
             member.abandon()
         self.members = set()

@@ -8,8 +8,8 @@ import logging
 import statistics
 
 from pool_integrations.testing import LocalCluster
-from tests.failover import ledger
-from tests.failover.outages import OUTAGES
+from tests.cluster.failover import ledger
+from tests.cluster.failover.outages import OUTAGES
 from tests.sites import SCHEMA, build
 
 # Each outage's length and TIMEOUT. The long one outlasts its TIMEOUT, so requests have begun to fail at once.

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from pool_integrations.testing import LocalCluster
-from tests.routing.served import KINDS, Client, gunicorn
+from tests.cluster.routing.served import KINDS, Client, gunicorn
 from tests.servers import redis_server
 from tests.sites import SCHEMA
 

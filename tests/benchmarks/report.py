@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from pool_integrations.metrics import store, workers
+from pool_integrations.metrics.totals import PoolTotals, growth
 from pool_integrations.pool.stats import Holder
-from pool_integrations.report import store, workers
-from pool_integrations.report.totals import PoolTotals, growth
 
 RUNS = 15
 WORKERS = 200

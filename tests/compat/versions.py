@@ -5,8 +5,8 @@ import tomllib
 from .environments import ROOT, Environment, pythons
 from .outcomes import compare, run_pytest
 
-CORE = [f"tests/test_{name}.py" for name in ("config", "statements", "pool", "loans", "django", "flask")]
-CORE += ["tests/routing", "tests/failover", "tests/report/test_health.py", "tests/report/test_commands.py"]
+CORE = [f"tests/{name}" for name in ("pool", "sql", "connection", "cluster", "web", "sqlalchemy", "django", "flask")]
+CORE += ["tests/test_config.py", "tests/test_upstream.py", "tests/poolcheck/test_commands.py"]
 NOT_FOR_THE_CORE = {"django-stubs", "mypy", "ruff", "uv", "uwsgi"}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]

@@ -1,1 +1,0 @@
-"""Budget arithmetic and advice as pure functions, and the facts that they need from a server."""

@@ -1,0 +1,1 @@
+from tests.projects import own_host, project  # noqa: F401
