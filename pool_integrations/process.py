@@ -1,16 +1,19 @@
 """State that belongs to one process, and must be built again in a forked child."""
 
+import contextlib
 import functools
 import inspect
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+LONGEST_FORK_DELAY = 1.0
 MAX_CLIENTS = 1024
 """Most sets of arguments for which `per_process` keeps a client. The oldest goes first."""
 
@@ -27,6 +30,7 @@ _locks: dict[int, threading.RLock] = {}
 
 
 def register_after_fork(state: ProcessBound) -> None:
+    """Calls `after_fork` now too, so that one method builds the state for every process."""
     with lock():
         state.after_fork()
         _bound.add(state)
@@ -50,7 +54,48 @@ def notice_fork() -> None:
                 _pid = pid
 
 
-os.register_at_fork(after_in_child=notice_fork)
+class _ForkBarrier:
+    """Our threads call into libraries that have locks, and a child would inherit one that is held for good."""
+
+    def __init__(self) -> None:
+        register_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.working: dict[threading.Lock, int] = {}
+        self.forking: set[int] = set()
+
+    def before_fork(self) -> None:
+        self.forking.add(own := threading.get_ident())
+        deadline = time.monotonic() + LONGEST_FORK_DELAY
+        for work, thread in self.working.copy().items():
+            if thread != own and work.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                work.release()
+
+    def after_fork_in_parent(self) -> None:
+        self.forking.discard(threading.get_ident())
+
+
+_barrier = _ForkBarrier()
+os.register_at_fork(
+    before=_barrier.before_fork, after_in_parent=_barrier.after_fork_in_parent, after_in_child=notice_fork
+)
+
+
+@contextlib.contextmanager
+def delaying_forks() -> Iterator[None]:
+    """For a helper thread's work: it does not begin during a fork, and a fork waits for its end."""
+    working, work = _barrier.working, threading.Lock()
+    deadline = time.monotonic() + 2 * LONGEST_FORK_DELAY
+    while True:
+        with work:
+            working[work] = threading.get_ident()
+            try:
+                if not _barrier.forking or time.monotonic() > deadline:
+                    yield
+                    return
+            finally:
+                del working[work]
+        time.sleep(0.001)
 
 
 class _Clients:

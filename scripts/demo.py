@@ -1,6 +1,7 @@
 """Run both example shops on a private cluster, send them load, and fail over in the middle of it."""
 
 import argparse
+import re
 import signal
 import ssl
 import sys
@@ -44,7 +45,8 @@ def show_routing(cluster, shops):
     rows = []
 
     def logged():
-        return [sum("LOG:" in line and "shop_" in line for line in node.log.read_text().splitlines()) for node in nodes]
+        # The pool's catalog look-ups name the tables too.
+        return [len(re.findall(r"LOG:(?!.*::name\[\]).*shop_", node.log.read_text())) for node in nodes]
 
     def send(shop, client, method, path, note="", **options):
         before = logged()

@@ -114,7 +114,7 @@ class Soak:
             signal.alarm(30)
             try:
                 site.post(lambda store: ledger.transfer(store, entry, 1, 2))
-                site.database.retire()
+                site.database.invalidate()
                 gc.collect()
                 os._exit(0)
             except BaseException:

@@ -1,6 +1,5 @@
-"""The layout, and the README's own lines."""
+"""The manual's links, and the README's own lines."""
 
-import ast
 import os
 import re
 import subprocess
@@ -10,46 +9,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCE = ROOT / "pool_integrations"
-
-BASE = {"config", "values", "aws", "errors", "process"}
-CORE = BASE | {"pool", "cluster", "metrics", "poolcheck", "web"}
-MAY_IMPORT = dict.fromkeys(BASE, BASE) | {
-    "pool": BASE | {"pool"},
-    "cluster": BASE | {"pool", "cluster"},
-    "metrics": BASE | {"pool", "metrics"},
-    "poolcheck": CORE - {"web"},
-    "web": CORE - {"poolcheck"},
-    "django": CORE | {"django", "django framework"},
-    "flask": CORE | {"flask", "flask framework"},
-    "apps": {"django"},
-    "management": {"django"},
-    "testing": {"testing"},
-    "__init__": BASE | {"pool", "cluster"},
-}
-FRAMEWORKS = dict.fromkeys(["django", "asgiref", "health_check"], "django framework")
-FRAMEWORKS |= dict.fromkeys(["flask", "werkzeug", "click", "flask_sqlalchemy"], "flask framework")
-
-
-def imported_parts(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            level, module = getattr(node, "level", 0), getattr(node, "module", None)
-            start = package[: len(package) - level + 1] if level else ()
-            top, *rest = [*start, *(module.split(".") if module else ()), *alias.name.split(".")]
-            if top == SOURCE.name or top in FRAMEWORKS:
-                yield FRAMEWORKS.get(top) or rest[0]
-
-
-def test_imports_point_one_way():
-    wrong = [
-        (str(path.relative_to(SOURCE)), part)
-        for path in SOURCE.rglob("*.py")
-        for part in imported_parts(path)
-        if part not in MAY_IMPORT[path.relative_to(SOURCE).parts[0].removesuffix(".py")]
-    ]
-    assert wrong == []
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -1,6 +1,1 @@
-"""Writer and reader, the logical connection, freshness and failover. It knows no framework."""
-
-from .database import Database, Origin
-from .logical import LogicalConnection
-
-__all__ = ["Database", "LogicalConnection", "Origin"]
+"""The servers of one database: writer and reader, freshness and failover. It knows no framework."""

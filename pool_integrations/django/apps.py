@@ -2,8 +2,8 @@ from typing import Any
 
 from django.apps import AppConfig
 
-from ..cluster.tasks import follow_celery
-from . import wiring
+from ..web.celery import follow_celery
+from . import install
 
 
 class PoolIntegrationsConfig(AppConfig):
@@ -13,11 +13,11 @@ class PoolIntegrationsConfig(AppConfig):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Here, not in ready(): defining the first model already builds the default connection.
-        wiring.wire()
+        install.install()
 
     def ready(self) -> None:
         from . import checks
 
         checks.register()
-        wiring.check_settings()
+        install.check_settings()
         follow_celery()

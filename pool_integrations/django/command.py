@@ -7,11 +7,12 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from ..poolcheck import cli
 from ..poolcheck.check import App
-from . import wiring
+from . import install
+from .settings import options
 
 
 def app() -> App:
-    return App(wiring.options(), wiring.databases(), wiring.unpooled())
+    return App(options(), install.databases(), install.unpooled())
 
 
 class Command(BaseCommand):
@@ -21,6 +22,6 @@ class Command(BaseCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         cli.add_arguments(parser)
 
-    def handle(self, *args: Any, **options: Any) -> None:
-        if code := cli.run(options, app, options.get("stdout"), options.get("stderr")):
+    def handle(self, *args: Any, **flags: Any) -> None:
+        if code := cli.run(flags, app, flags.get("stdout"), flags.get("stderr")):
             sys.exit(code)

@@ -6,7 +6,7 @@ from health_check.base import HealthCheck
 from health_check.exceptions import ServiceUnavailable
 
 from ..web import health
-from . import wiring
+from . import install
 
 
 @dataclasses.dataclass
@@ -17,7 +17,7 @@ class DatabasePool(HealthCheck):  # type: ignore[misc]
     """One database to check, in place of all that are pooled."""
 
     def run(self) -> None:
-        databases = [database for database in wiring.databases() if self.alias in (None, database.name)]
+        databases = [database for database in install.databases() if self.alias in (None, database.name)]
         if self.alias is not None and not databases:
             raise ServiceUnavailable("no pooled database has this alias")
         if health.status(databases) == "down":

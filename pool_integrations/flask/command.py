@@ -1,10 +1,20 @@
 """flask poolcheck"""
 
 import sys
+from typing import Protocol
 
 import click
 from flask import current_app
 from flask.cli import with_appcontext
+
+from ..cluster.database import Database
+from ..config import Options
+
+
+class _Extension(Protocol):
+    options: Options
+    databases: list[Database]
+    unpooled: dict[str, str]
 
 
 @click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
@@ -15,6 +25,6 @@ def poolcheck(arguments: tuple[str, ...]) -> None:
     from ..poolcheck import cli
     from ..poolcheck.check import App
 
-    pool = current_app.extensions["database_pool"]
+    pool: _Extension = current_app.extensions["database_pool"]
     flags = vars(cli.parser("flask poolcheck").parse_args(arguments))
     sys.exit(cli.run(flags, lambda: App(pool.options, pool.databases, pool.unpooled)))

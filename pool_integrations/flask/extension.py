@@ -8,12 +8,15 @@ from flask import Flask, current_app
 from sqlalchemy.pool import StaticPool
 
 from .. import metrics
-from ..cluster import Database, clients
-from ..cluster.tasks import follow_celery
+from ..cluster.database import Database
 from ..config import DEFAULT, Options, settings_in
 from ..errors import ConfigurationError
+from ..sqlalchemy.engine import take_over, wrong_driver
+from ..sqlalchemy.session import instrument_session
+from ..upstream.flask import default_engine_options
+from ..web.celery import follow_celery
 from ..web.health import HealthUrls
-from . import engines
+from ..web.sticky import StickyStore, check_cache
 from .command import poolcheck
 from .wsgi import Wrapper
 
@@ -103,7 +106,8 @@ def _follow_init_app(db: Any) -> None:
     stock = db.init_app
 
     def init_app(app: Flask) -> None:
-        if (state := app.extensions.get(_STATE)) is None:
+        state: _State | None = app.extensions.get(_STATE)
+        if state is None:
             return stock(app)  # type: ignore[no-any-return]
         earlier, state.started_db_with = state.started_db_with, None
         if earlier == _database_config(app):
@@ -115,7 +119,7 @@ def _follow_init_app(db: Any) -> None:
         except ModuleNotFoundError as error:
             if error.name != "psycopg2":
                 raise
-            raise engines.wrong_driver("a database URL asks for psycopg2") from None
+            raise wrong_driver("a database URL asks for psycopg2") from None
         _pool_binds(app, db, state)
 
     db.init_app = init_app
@@ -129,7 +133,7 @@ def _pool_binds(app: Flask, db: Any, state: _State) -> None:
         sessionmaker = db.sessionmaker if hasattr(type(db), "get_session") else db.session.session_factory
     options.check_database_names(name or DEFAULT for name in (*binds, *async_binds))
     for replaced in state.databases:
-        replaced.supersede()
+        replaced.close()
     state.databases = []
     state.unpooled = {
         f"{name} (async)": "async engines are not pooled"
@@ -145,32 +149,30 @@ def _pool_binds(app: Flask, db: Any, state: _State) -> None:
         elif isinstance(engine.pool, StaticPool):
             state.unpooled[name] = "its StaticPool shares one connection on purpose"
         else:
-            state.databases.append(engines.take_over(name, engine, _engine_options(app, db, bind), options))
-    engines.teach_sessions(sessionmaker.class_, has_reader=options.has_reader)
+            state.databases.append(take_over(name, engine, _engine_options(app, db, bind), options))
+    instrument_session(sessionmaker.class_, has_reader=options.has_reader)
     metrics.start(options)
     state.wrapper.urls = HealthUrls(options, lambda: state.databases)
-    state.wrapper.remember_with(_clients(app, options))
+    state.wrapper.remember_with(_sticky_store(app, options))
 
 
 def _engine_options(app: Flask, db: Any, bind: str | None) -> dict[str, Any]:
     """As both extensions merge them. An engine does not keep its arguments."""
     config = app.config
     layers = [
-        db._engine_options,
+        default_engine_options(db),
         (config.get("SQLALCHEMY_BINDS") or config.get("SQLALCHEMY_ENGINES") or {}).get(bind),
         config.get("SQLALCHEMY_ENGINE_OPTIONS") if bind is None else None,
     ]
     return {key: value for layer in layers if isinstance(layer, dict) for key, value in layer.items()}
 
 
-def _clients(app: Flask, options: Options) -> clients.Clients | None:
+def _sticky_store(app: Flask, options: Options) -> StickyStore | None:
     cache = options.cache
     if cache is not None:
         # Flask-Caching's extension fronts a backend that exists only once it has met the app.
-        clients.check_cache(
-            app.extensions.get("cache", {}).get(cache, cache) if type(cache).__name__ == "Cache" else cache
-        )
+        check_cache(app.extensions.get("cache", {}).get(cache, cache) if type(cache).__name__ == "Cache" else cache)
     if not options.has_reader:
         return None
-    # Without a secret key anyone can sign a mark, which can only ask for fresher reads.
-    return clients.Clients(options, lambda: app.secret_key or options.name, None if cache is None else lambda: cache)
+    # Without a secret key anyone can sign the cookie, which can only ask for fresher reads.
+    return StickyStore(options, lambda: app.secret_key or options.name, None if cache is None else lambda: cache)

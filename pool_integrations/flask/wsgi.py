@@ -10,24 +10,19 @@ from typing import Any
 import flask
 from werkzeug.http import dump_cookie, parse_cookie
 
-from .. import metrics
-from ..cluster.clients import COOKIE, Client, Clients, same_site
-from ..cluster.streams import Stream
-from ..cluster.units import OVERLOAD_BODY, Request, Task, Unit, scope
+from ..context.unit import UnitOfWork, scope
 from ..errors import PoolTimeout
-from ..web.health import HealthUrls
+from ..upstream import flask as upstream
+from ..web.health import HealthUrls, Reply
+from ..web.request import Request, current_request
+from ..web.sticky import COOKIE, StickyClient, StickyStore, same_site
+from ..web.streaming import Stream
 
 _OWN_UNIT = "_pool_integrations_unit"
-# Private names of Flask-SQLAlchemy and its Lite. Either may run twice.
-_SESSION_TEARDOWNS = {
-    ("flask_sqlalchemy.extension", "_teardown_session"),
-    ("flask_sqlalchemy_lite._extension", "_close_sessions"),
-}
-_current_globals = flask.g._get_current_object
 
 
 class FlaskRequest(Request):
-    is_streamed = True
+    has_lazy_body = True
     """Until Flask says otherwise: a WSGI middleware may run the app as its own body is read."""
     cache_key: Callable[[], str | None]
     cookie_header: Callable[[str], tuple[str, str]]
@@ -45,8 +40,7 @@ class FlaskRequest(Request):
     def start(self, start: tuple[Any, ...] | None) -> Any:
         self.deferred = None
         if start:
-            self.view_returned()
-            if self.client is not None and (value := self.client.note_write(self)):
+            if value := self.record_write():
                 start = start[0], [*start[1], self.cookie_header(value)], *start[2:]
             self._server_write = write = self.start_response(*start)
             return write
@@ -58,7 +52,7 @@ class FlaskRequest(Request):
 
 class Wrapper:
     urls: HealthUrls | None = None
-    clients: Clients | None = None
+    store: StickyStore | None = None
 
     def __init__(self, app: flask.Flask) -> None:
         self.app, self.inner = app, app.wsgi_app
@@ -70,53 +64,43 @@ class Wrapper:
         hooks.do_teardown_appcontext = _ending_context(app.do_teardown_appcontext)
         flask.appcontext_pushed.connect(_begin_context, app, weak=False)
 
-    def remember_with(self, clients: Clients | None) -> None:
-        self.clients = clients
-        if clients is not None:
+    def remember_with(self, store: StickyStore | None) -> None:
+        self.store = store
+        if store is not None:
             flask.request_tearing_down.connect(_settle_client_key, self.app)
 
     def serve(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         method, path = environ["REQUEST_METHOD"], environ.get("PATH_INFO", "")
         if self.urls is not None and path in self.urls.pages:
             reply = self.urls.reply(method, path, environ.get("HTTP_AUTHORIZATION"))
-            start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", list(reply.headers))
+            start_response(*_start_of(reply))
             return [reply.body]
-        unit = FlaskRequest(method)
-        unit.start_response = start_response
-        if self.clients is not None:
-            self._know_client(unit, self.clients, environ)
-        outer = unit.enter()
-        try:
-            body = self.inner(environ, unit.start_later)
-            if unit.timed_out and unit.deferred and unit.deferred[0].startswith("500"):  # An error handler hid it.
-                getattr(body, "close", lambda: None)()
-                unit.deferred = "503 SERVICE UNAVAILABLE", list(unit.overload_headers().items())
-                body = [OVERLOAD_BODY.encode()]
-            unit.start(unit.deferred)
-            metrics.request_finished()
-            if unit.is_streamed and not isinstance(body, list):
-                return Stream(unit, body)
-            unit.end()
-            return body
-        except BaseException:
-            unit.end()
-            raise
-        finally:
-            scope.set(outer)
+        request = FlaskRequest(method, None) if self.store is None else self._with_client(self.store, method, environ)
+        request.start_response = start_response
+        return request.serve(self._respond, environ)
 
-    def _know_client(self, unit: FlaskRequest, clients: Clients, environ: dict[str, Any]) -> None:
-        if self.app.testing:
-            unit.may_use_reader = False
-        unit.cache_key = key = _Key(clients, environ.get("HTTP_AUTHORIZATION"))
-        unit.client = Client(clients, partial(parse_cookie, environ), key)
-        unit.cookie_header = partial(self._cookie_header, clients, environ)
+    def _respond(self, request: FlaskRequest, environ: dict[str, Any]) -> Iterable[bytes]:
+        body = self.inner(environ, request.start_later)
+        if request.timed_out and request.deferred and request.hides_timeout(int(request.deferred[0][:3])):
+            getattr(body, "close", lambda: None)()
+            reply = request.overload_reply()
+            request.deferred, body = _start_of(reply), [reply.body]
+        request.start(request.deferred)
+        return Stream(request, body) if request.has_lazy_body and not isinstance(body, list) else body
 
-    def _cookie_header(self, clients: Clients, environ: dict[str, Any], value: str) -> tuple[str, str]:
+    def _with_client(self, store: StickyStore, method: str, environ: dict[str, Any]) -> FlaskRequest:
+        key = _Key(store, environ.get("HTTP_AUTHORIZATION"))
+        request = FlaskRequest(method, StickyClient(store, partial(parse_cookie, environ), key))
+        request.may_use_reader &= not self.app.testing
+        request.cache_key, request.cookie_header = key, partial(self._cookie_header, store, environ)
+        return request
+
+    def _cookie_header(self, store: StickyStore, environ: dict[str, Any], value: str) -> tuple[str, str]:
         config = self.app.config
         return "Set-Cookie", dump_cookie(
             COOKIE,
             value,
-            clients.mark_seconds,
+            store.lifetime,
             domain=config["SESSION_COOKIE_DOMAIN"] or None,
             secure=environ.get("wsgi.url_scheme") == "https" or config["SESSION_COOKIE_SECURE"],
             httponly=True,
@@ -125,16 +109,20 @@ class Wrapper:
         )
 
 
+def _start_of(reply: Reply) -> tuple[str, list[tuple[str, str]]]:
+    return f"{reply.status} {HTTPStatus(reply.status).phrase}", list(reply.headers)
+
+
 class _Key:
     """The client's key in CACHE. CLIENT_KEY may need Flask's context, so its last answer outlives that."""
 
-    def __init__(self, clients: Clients, authorization: str | None) -> None:
-        self.clients, self.authorization = clients, authorization
+    def __init__(self, store: StickyStore, authorization: str | None) -> None:
+        self.store, self.authorization = store, authorization
         self.last: str | None = None
 
     def __call__(self) -> str | None:
         if flask.has_request_context():
-            self.last = self.clients.cache_key(flask.request, self.authorization)
+            self.last = self.store.cache_key(flask.request, self.authorization)
         return self.last
 
 
@@ -143,9 +131,10 @@ def _answering_timeouts(stock: Callable[[Exception], Any]) -> Callable[[Exceptio
         try:
             return stock(error)
         except PoolTimeout:
-            if not isinstance(unit := scope.get().unit, Request):
+            if (request := current_request()) is None:
                 raise
-            return OVERLOAD_BODY, 503, unit.overload_headers()
+            reply = request.overload_reply()
+            return reply.body, reply.status, reply.headers
 
     return handle_user_exception
 
@@ -154,7 +143,7 @@ def _noting_streams(stock: Callable[..., Any]) -> Callable[..., Any]:
     def process_response(*args: Any, **kwargs: Any) -> Any:
         response = stock(*args, **kwargs)
         if isinstance(unit := scope.get().unit, FlaskRequest):
-            unit.is_streamed = response.is_streamed and not (
+            unit.has_lazy_body = response.is_streamed and not (
                 response.direct_passthrough and response.content_length is not None
             )
         return response
@@ -164,16 +153,16 @@ def _noting_streams(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _settle_client_key(app: flask.Flask, **_: Any) -> None:
     unit = scope.get().unit
-    if isinstance(unit, FlaskRequest) and unit.client is not None and (unit.visits or not unit.may_use_reader):
+    if isinstance(unit, FlaskRequest) and unit.client is not None and (unit.states or not unit.may_use_reader):
         with contextlib.suppress(Exception):  # Reported when a read needs it.
             unit.cache_key()
 
 
 def _begin_context(app: flask.Flask, **_: Any) -> None:
     current = scope.get()
-    is_inside_one = isinstance(current.unit, (Request, Task)) and not current.unit.ended
+    is_inside_one = current.unit is not None and not (current.unit.is_background or current.unit.ended)
     if not is_inside_one and _OWN_UNIT not in flask.g:
-        setattr(flask.g, _OWN_UNIT, (unit := Unit(), current.unit))
+        setattr(flask.g, _OWN_UNIT, (unit := UnitOfWork(), current.unit))
         scope.set(replace(current, unit=unit))
 
 
@@ -187,7 +176,7 @@ def _ending_context(stock: Callable[..., None]) -> Callable[..., None]:
             _close_sessions(error)
             raise
         finally:
-            if (own := _current_globals().pop(_OWN_UNIT, None)) is not None:
+            if (own := upstream.current_globals().pop(_OWN_UNIT, None)) is not None:
                 scope.set(replace(scope.get(), unit=own[1]))
                 own[0].end()
 
@@ -197,5 +186,5 @@ def _ending_context(stock: Callable[..., None]) -> Callable[..., None]:
 def _close_sessions(error: BaseException) -> None:
     """Flask skips the teardown functions after one that raises, which would leave a transaction open for good."""
     for teardown in flask.current_app.teardown_appcontext_funcs:
-        if (getattr(teardown, "__module__", None), getattr(teardown, "__name__", None)) in _SESSION_TEARDOWNS:
+        if upstream.closes_sessions(teardown):
             teardown(error)

@@ -1,11 +1,13 @@
 """The workers' shared statistics, and the exporters."""
 
+import contextlib
+import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 
 from ..config import Options
 from ..errors import ConfigurationError
-from ..pool import housekeeping
+from ..pool import reaper
 from . import workers
 
 _EXTRAS = {"prometheus": "prometheus_client", "otel": "opentelemetry"}
@@ -20,18 +22,20 @@ def start(options: Options) -> None:
                 f'DATABASE_POOL["METRICS"] has "{extra}", which is not installed: '
                 f'pip install "pool-integrations[{extra}]"'
             )
+    with contextlib.suppress(OSError):  # Its first call takes a lock, and uWSGI forks without waiting for our thread.
+        tempfile.gettempdir()
     workers.publish_as(options.name)
-    housekeeping.every_tick(workers.tick)
+    reaper.every_tick(workers.tick)
     if "cloudwatch" in options.metrics:
         from . import cloudwatch
 
         cloudwatch.start(options.name)
-        housekeeping.every_tick(cloudwatch.tick)
+        reaper.every_tick(cloudwatch.tick)
         _after_request.add(cloudwatch.request_finished)
     if "otel" in options.metrics:
         from . import otel
 
-        housekeeping.every_tick(otel.instruments().tick)
+        reaper.every_tick(otel.instruments().tick)
 
 
 def request_finished() -> None:

@@ -50,6 +50,7 @@ METRICS = (
     Metric("pins", "counter", "loan", "Connections kept to the end of a request or task"),
     Metric("reads", "counter", "statement", "Plain reads"),
     Metric("writer_reads", "counter", "statement", "Reads that stayed on the writer despite a reader"),
+    Metric("use_pool_ignored", "counter", "statement", "Statements that could not go to the pool that they asked for"),
     Metric("retries", "counter", "statement", "Statements that were safely run again"),
     Metric("outages", "counter", "outage", "Times that the server was lost"),
     Metric("failovers", "counter", "failover", "Times that the writer moved"),

@@ -9,11 +9,13 @@ from ..config import DatabaseOptions
 
 
 class Target(Protocol):
-    """The part of `cluster.Database` that a bare URL can stand in for."""
+    """The part of a `Database` that a bare URL can stand in for."""
 
     name: str
     options: DatabaseOptions
-    params: Mapping[str, Any]
+
+    @property
+    def params(self) -> Mapping[str, Any]: ...
 
     def connect_directly(self, role: str = "writer") -> psycopg.Connection[Any]: ...
 

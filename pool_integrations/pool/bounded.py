@@ -1,38 +1,44 @@
-"""BoundedPool: a SQLAlchemy pool with a hard cap, a fair queue and deadlines."""
+"""BoundedPool: SQLAlchemy's face of a pool. It puts a live connection in each slot that it hands out."""
 
+import contextlib
 import copy
-import math
+import functools
 import sys
 import time
-from concurrent.futures import Future
+import traceback
+from collections.abc import Callable, Hashable, Iterator
 from datetime import timedelta
 from typing import Any, Self
 
 import psycopg
 from sqlalchemy import event
 from sqlalchemy.engine import Dialect
-from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
-from sqlalchemy.pool.base import _ConnectionRecord
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from .. import process
-from ..config import DEFAULT, read_limits
-from ..errors import ConfigurationError
-from . import dial, housekeeping
-from .member import IDLE, Member, Silence
-from .registry import slots_for
-from .sites import call_site
-from .slots import Preference, Slots
-from .stats import address_of
+from ..config import DEFAULT, Limits, read_limits
+from ..errors import ConfigurationError, PoolTimeout
+from ..pg.connection import PgConnection, ServerUnresponsive
+from ..upstream import sqlalchemy as upstream
+from . import reaper, registry
+from .callsite import call_site
+from .connector import Connector, PlainConnector
+from .outage import OutageState
+from .pool import Pool
+from .slot import Job, Loan, Owner, Preference, Slot
+from .stats import Counters, HoldReason, PoolLabels, address_of
 from .timeouts import keep_timeout_type, timed_out
+from .waiters import Priority
 
 PING_AFTER = 1.0
-REDIAL_PAUSE = 0.05
-MEMBER = "pool_integrations.member"
+RECONNECT_PAUSE = 0.05
+_SLOT = "pool_integrations.slot"
+_BEFORE_CONNECT = "pool_integrations.before_connect"
 
 Seconds = float | str | timedelta | None
 
 
-class BoundedPool(Pool):
+class BoundedPool(upstream.PoolBase):
     """For `create_engine(url, poolclass=BoundedPool, max_open=10)`. The limits are DATABASE_POOL's, in
     lower case; `pool_size`, `max_overflow`, `pool_timeout` and `pool_recycle` are understood too."""
 
@@ -47,230 +53,250 @@ class BoundedPool(Pool):
         leak_after: Seconds = None,
         pool_size: int | None = None,
         max_overflow: int | None = None,
-        slots: Slots | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        shared: tuple[Hashable, Limits, PoolLabels] | None = None,
+        connector: Connector | None = None,
         **kw: Any,
     ) -> None:
+        """The adapters give a `connector`, and share the slots between all pools with one key."""
         kw.pop("pre_ping", None)
         recycle = kw.pop("recycle", None)
         super().__init__(creator, **kw)
-        given = {
-            "max_open": queue_pool_cap(pool_size, max_overflow) if max_open is None else max_open,
-            "max_idle": max_idle,
-            "max_lifetime": recycle if max_lifetime is None else max_lifetime,
-            "max_idle_time": max_idle_time,
-            "timeout": timeout,
-            "leak_after": leak_after,
-        }
-        name = self._orig_logging_name or DEFAULT
-        self.slots = slots or slots_for(None, read_limits(given, "BoundedPool"), DEFAULT, name, "writer")
-        self.dial_time = 0.0
-        if isinstance(dialect := self._dialect, Dialect) and not event.contains(dialect, "do_connect", _connect):
+        if shared is None:
+            given = {
+                "max_open": queue_pool_cap(pool_size, max_overflow) if max_open is None else max_open,
+                "max_idle": max_idle,
+                "max_lifetime": recycle if max_lifetime is None else max_lifetime,
+                "max_idle_time": max_idle_time,
+                "timeout": timeout,
+                "leak_after": leak_after,
+            }
+            shared = (
+                None,
+                read_limits(given, "BoundedPool"),
+                PoolLabels(DEFAULT, self.logging_name or DEFAULT, "writer"),
+            )
+        self._pool = pool = registry.pool_for(*shared, clock)
+        self._connector = connector or PlainConnector(pool)
+        # The rest of the package sees no more of the slots than this.
+        self.labels, self.snapshot, self.slots = pool.labels, pool.snapshot, pool.slots
+        self.release, self.discard, self.withdraw = pool.release, pool.discard, pool.withdraw
+        self.invalidate, self.close_idle, self.recovered = pool.invalidate, pool.close_idle, pool.recovered
+        self.is_current, self.expire_in = pool.is_current, pool.expire_in
+        self.has_idle, self.has_waiters, self.is_full = pool.has_idle, pool.has_waiters, pool.is_full
+        self.connect_time = 0.0
+        if (dialect := upstream.dialect_of(self)) and not event.contains(dialect, "do_connect", _on_do_connect):
             if dialect.driver != "psycopg" or dialect.is_async:
                 raise ConfigurationError("BoundedPool needs a synchronous postgresql+psycopg:// engine")
-            event.listen(dialect, "do_connect", _connect)
+            event.listen(dialect, "do_connect", _on_do_connect)
             event.listen(dialect, "handle_error", keep_timeout_type, retval=True)
-            # First, so that the app's own listeners see the host that is really dialled.
+            # First, so that the app's own listeners see the host that is really used.
             dialect.dispatch.do_connect.listeners.rotate(1)
 
     @property
-    def silence_limit(self) -> float:
-        """For how long the server may leave a ping or a knock unanswered."""
-        return min(max(self.slots.limits.timeout / 3, 1.0), 5.0)
+    def limits(self) -> Limits:
+        return self._pool.limits
 
     @property
-    def dial_patience(self) -> float:
-        """For how long a caller waits on its first dial before it tries another slot."""
-        return math.inf
+    def counters(self) -> Counters:
+        return self._pool.counters
 
-    def lend(
+    @property
+    def outage(self) -> OutageState:
+        return self._pool.outage
+
+    @property
+    def silence_limit(self) -> float:
+        return self._connector.silence_limit
+
+    def timed_out(self, waited: float) -> PoolTimeout:
+        return timed_out(self._pool, waited)
+
+    def close(self) -> None:
+        """When its connection parameters are no longer in use."""
+        registry.close(self._pool)
+
+    def acquire(
         self,
+        owner: Owner,
         now: float,
         queue_until: float,
         deadline: float,
-        since: float,
-        away: float = 0.0,
+        priority: Priority | None = None,
         prefer: Preference | None = None,
-    ) -> Member | None:
-        """A live connection, or None if none came in time. A failed dial raises."""
+    ) -> PgConnection | None:
+        """A live connection, whose slot is now the owner's, or None if none came in time. A failed connect raises."""
         process.notice_fork()
-        slots, passed_over = self.slots, 0
-        while (member := slots.acquire(self, now, queue_until, since, away, prefer)) is not None:
-            now = time.monotonic()
-            try:
-                is_resetting = member.owes_reply and passed_over < len(slots.idle) and not member.is_readable()
-                usable = member.connected and not is_resetting and not slots.is_due(member, now)
-                usable = usable and self.is_alive(member, now, deadline)
-            except BaseException:
-                slots.discard(member)
-                raise
-            if is_resetting:  # Another may be ready now.
-                passed_over += 1
-                slots.release(member, last_choice=True)
-                continue
-            if member.connected and not usable:
-                slots.discard(member)
-                now = time.monotonic()
-                if now >= deadline and member.silenced:
+        pool, connector = self._pool, self._connector
+        try:
+            while (slot := pool.take(owner, connector, now, queue_until, priority or (now, 0), prefer)) is not None:
+                if is_empty := slot.connection is None or slot.source is not connector:
+                    now = time.monotonic()
+                    wait = connector.connect_wait(self.connect_time)
+                    self._fill(owner, deadline if slot.is_probe else min(deadline, now + wait))
+                    if owner.slot is None and time.monotonic() < deadline:
+                        # It may hang for seconds, while a probe would find that the name has moved.
+                        pool.outage.failed("a connection attempt has had no answer yet")
+                elif pool.is_due(slot, pool.clock()) or not self.is_alive(slot, deadline):
+                    pool.discard(owner)
+                if owner.slot is not None:
+                    slot.lent_at = pool.clock()
+                    return slot.connection
+                if (now := time.monotonic()) >= deadline and (is_empty or slot.is_unresponsive):
                     break
-                continue
-            if not usable or member.pool is not self:
-                until = deadline if member.is_probe else min(deadline, now + self.dial_patience)
-                is_filled, now = self._fill(member, until), time.monotonic()
-                if not is_filled and now >= deadline:
-                    break
-                if not is_filled:  # It may hang for seconds, while a probe would find that the name has moved.
-                    slots.failed("a connection attempt has had no answer yet")
-                    continue
-            member.lent_at = now
-            return member
+        except BaseException:
+            pool.withdraw(owner)
+            pool.release(owner)
+            raise
         return None
 
-    def is_alive(self, member: Member, now: float, deadline: float) -> bool:
-        """No round trip, unless the connection has been idle for a while or owes a reply."""
+    @contextlib.contextmanager
+    def loan(self) -> Iterator[Loan]:
+        """An owner for a query of our own, whose slot is released at the end of the block."""
+        loan = Loan(self._pool.release)
         try:
-            if member.owes_reply:
-                member.reply(min(deadline, now + self.silence_limit))
-            if now - member.idle_since > PING_AFTER or member.has_news():
-                member.ask(b"", min(deadline, now + self.silence_limit))
-        except Silence as error:
-            if time.monotonic() - now >= self.silence_limit:
-                self.server_lost(member, error)
+            with loan.in_use:
+                yield loan
+        finally:
+            loan.reclaim()
+
+    def is_alive(self, slot: Slot, deadline: float) -> bool:
+        """No round trip, unless the connection has been idle for a while or its reset has not been answered."""
+        if (connection := slot.connection) is None:
+            return False
+        began = 0.0
+        try:
+            is_stale = self._pool.clock() - slot.idle_since > PING_AFTER
+            if is_stale or connection.result_pending or connection.has_input():
+                began = time.monotonic()
+                deadline = min(deadline, began + self._connector.silence_limit)
+                if connection.result_pending:
+                    connection.read_pending_result(deadline)
+                if is_stale or connection.has_input():
+                    connection.query(b"", deadline)
+        except ServerUnresponsive as error:
+            if time.monotonic() - began >= self._connector.silence_limit:
+                self._connector.server_lost(slot, error)
             return False
         except psycopg.Error:
             return False
         return True
 
-    def server_lost(self, member: Member, error: BaseException) -> None:
-        if member.generation == self.slots.generation:
-            self.slots.failed(dial.describe(error))
-            self.slots.retire()
+    def _fill(self, owner: Owner, deadline: float) -> None:
+        """Connect in the owner's slot. One that outlasts the deadline takes the slot along, and then serves the pool.
 
-    def _fill(self, member: Member, deadline: float) -> bool:
-        """Connect in the member's slot. A dial that outlasts the caller still serves the pool."""
-        outcome: Future[None] = Future()
+        In a helper thread, since name look-up, login and listeners cannot all be given a deadline.
+        """
+        job = Job(self._connect, self._pool.release)
         try:
-            dial.in_thread(lambda: self._dial(member), outcome)
-            error = outcome.exception(max(deadline - time.monotonic(), 0))
-        except BaseException as interruption:
-            outcome.add_done_callback(lambda done: None if done.exception() else self.slots.release(member))
-            if isinstance(interruption, TimeoutError) and time.monotonic() >= deadline:
-                return False
-            raise
-        if error is not None:
-            raise error
-        return True
+            with job.awaited:
+                self._pool.transfer(owner, job)
+                job.start()
+                job.wait(deadline - time.monotonic())
+                if job.is_done:
+                    if job.error is not None:
+                        raise job.error
+                    self._pool.transfer(job, owner)
+        finally:
+            job.reclaim()
 
-    def _dial(self, member: Member) -> None:
-        slots, began = self.slots, time.monotonic()
+    def _connect(self, job: Job) -> None:
+        pool, slot, began = self._pool, job.slot, time.monotonic()
+        if slot is None:
+            return
         try:
-            housekeeping.ensure_running()
-            if slots.failing_since is not None:
-                time.sleep(max(slots.failed_at + REDIAL_PAUSE - time.monotonic(), 0))
+            reaper.ensure_running()
+            pool.empty(slot, self._connector)
+            if pool.outage.failing_since is not None:
+                time.sleep(max(pool.outage.failed_at + RECONNECT_PAUSE - time.monotonic(), 0))
             began = time.monotonic()
-            self.open(member)
-            self.dial_time = time.monotonic() - began
-            info = member.connection.info
-            slots.address = address_of(info.user, info.host, info.port, info.dbname)
-            slots.dialled(member, began)
+            slot.record = record = self.new_record(slot)
+            with process.delaying_forks():
+                connection = self._connector.connect(slot, functools.partial(_create, record))
+            slot.connection, self.connect_time = connection, time.monotonic() - began
+            info = connection.driver.info
+            pool.labels.address = address_of(info.user, info.host, info.port, info.dbname)
+            pool.connected(slot, self.connect_time)
         except BaseException as error:
             try:
-                slots.counters.connect_failures += 1
-                # A dial that hung since before a later one succeeded is old news.
-                if slots.dialled_at < began or not isinstance(error, psycopg.errors.ConnectionTimeout | Silence):
-                    self.dial_failed(error)
+                pool.counters.connect_failures += 1
+                # An attempt that has hung since before a later one succeeded is old news.
+                is_slow = isinstance(error, psycopg.errors.ConnectionTimeout | ServerUnresponsive)
+                if pool.outage.connected_at < began or not is_slow:
+                    self._connector.connect_failed(error)
             finally:
-                slots.discard(member)
+                pool.discard(job)
             raise
 
-    def open(self, member: Member) -> None:
-        """Put a new connection in the slot, through the creator and the connect listeners."""
-        member.close()
-        member.pool, member.generation = self, self.slots.generation
-        connection = self.new_record(member).get_connection()
-        if not isinstance(connection, psycopg.Connection):
-            raise ConfigurationError("BoundedPool needs a creator that returns psycopg 3 connections")
-        connection.prepare_threshold = None
-        member.attach(connection)
+    def new_record(self, slot: Slot) -> ConnectionPoolEntry:
+        record = upstream.new_record(self)
+        notes(record).update({_SLOT: slot, _BEFORE_CONNECT: functools.partial(self._connector.before_connect, slot)})
+        return record
 
-    def new_record(self, member: Member) -> Any:
-        # Private: a record made unconnected lets the slot see its socket while the listeners run.
-        member.record = _ConnectionRecord(self, connect=False)
-        member.record.record_info[MEMBER] = member
-        return member.record
+    # SQLAlchemy's contract for pool classes.
 
-    def dial_failed(self, error: BaseException) -> None:
-        self.slots.failed(dial.describe(error))
+    def get_record(self) -> ConnectionPoolEntry:
+        now, checkout = time.monotonic(), _Checkout()
+        deadline = now + self._pool.limits.timeout
+        try:
+            self.acquire(checkout, now, deadline, deadline)
+            if (slot := checkout.slot) is None or slot.record is None:
+                raise self.timed_out(time.monotonic() - now)
+            slot.hold_reason, slot.site = HoldReason.CHECKOUT, call_site(sys._getframe(5))
+            return slot.record
+        except BaseException:
+            self._pool.release(checkout)
+            raise
 
-    def starving(self) -> None:
-        """Called when a caller starts to wait."""
+    def return_record(self, record: ConnectionPoolEntry) -> None:
+        if isinstance(checkout := _slot_of(record).owner, _Checkout):
+            checkout.returned_to = self._pool
+            process.notice_fork()
+            self._pool.release(checkout)
 
-    def has_replaced(self, member: Member) -> bool:
-        """Whether it is known that a stuck connection's address has come to lead to another server."""
-        return False
-
-    def may_adopt(self, member: Member) -> bool:
-        """Whether another engine's idle connection is as good as a new one of this pool's."""
-        return False
-
-    def adjust(self, member: Member, params: dict[str, Any]) -> Any:
-        """Complete the parameters of a dial, in place. Returning a connection replaces the dial."""
-        params.setdefault("connect_timeout", max(round(self.silence_limit), 2))
-        for key, value in dial.NETWORK_DEFAULTS.items():
-            params.setdefault(key, value)
-
-    # The rest is SQLAlchemy's contract for pool classes, underscore names included.
-
-    def _do_get(self) -> ConnectionPoolEntry:
-        now = time.monotonic()
-        deadline = now + self.slots.limits.timeout
-        if (member := self.lend(now, deadline, deadline, now)) is None:
-            raise timed_out(self.slots, time.monotonic() - now)
-        member.kind, member.site = "checkout", call_site(sys._getframe(4))
-        return member.record  # type: ignore[no-any-return]
-
-    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
-        process.notice_fork()
-        member = member_of(record)
-        if member.pgconn.transaction_status == IDLE and record_is_sound(member):
-            self.slots.release(member)
-        else:
-            self.slots.discard(member)
-
-    def _invalidate(
-        self, connection: PoolProxiedConnection, exception: BaseException | None = None, _checkin: bool = True
-    ) -> None:
-        record = getattr(connection, "_connection_record", None)
-        if record is None or member_of(record).generation == self.slots.generation:
-            self.slots.retire()
-        if _checkin and getattr(connection, "is_valid", False):
-            connection.invalidate(exception)
+    def on_disconnect(self, record: ConnectionPoolEntry | None) -> None:
+        if record is None or self._pool.is_current(_slot_of(record)):
+            self.dispose()
 
     def dispose(self) -> None:
         process.notice_fork()
-        self.slots.retire()
+        self._pool.invalidate()
+        self._pool.close_idle()
 
     def recreate(self) -> Self:
-        """A pool on the same slots, so the cap holds while the old one's loans are out."""
+        """One on the same slots, so the cap holds while the old one's loans are out."""
         return copy.copy(self)
 
     def size(self) -> int:
-        return self.slots.limits.max_open
+        return self._pool.limits.max_open
 
     def overflow(self) -> int:
-        return self.slots.snapshot().open - self.size()
+        return self._pool.snapshot().open - self.size()
 
     def timeout(self) -> float:
-        return self.slots.limits.timeout
+        return self._pool.limits.timeout
 
     def checkedin(self) -> int:
-        return self.slots.snapshot().idle
+        return self._pool.snapshot().idle
 
     def checkedout(self) -> int:
-        return self.slots.snapshot().in_use
+        return self._pool.snapshot().in_use
 
     def status(self) -> str:
-        stats = self.slots.snapshot()
-        return f"{self.slots}: {stats.in_use} of {stats.max_open} in use, {stats.idle} idle, {stats.waiting} waiting"
+        stats = self._pool.snapshot()
+        counts = f"{stats.in_use} of {stats.max_open} in use, {stats.idle} idle, {stats.waiting} waiting"
+        return f"{self._pool.labels}: {counts}"
+
+
+class _Checkout:
+    """The owner for SQLAlchemy, which returns a record when its connection is closed or collected."""
+
+    slot: Slot | None = None
+    returned_to: Pool | None = None
+
+    def reclaim(self, is_needed: bool) -> None:
+        if self.returned_to is not None:
+            self.returned_to.release(self)
 
 
 def queue_pool_cap(pool_size: int | None, max_overflow: int | None) -> int | None:
@@ -280,16 +306,33 @@ def queue_pool_cap(pool_size: int | None, max_overflow: int | None) -> int | Non
     return (5 if pool_size is None else pool_size) + (10 if max_overflow is None else max_overflow)
 
 
-def member_of(record: ConnectionPoolEntry) -> Member:
-    return record.record_info[MEMBER]  # type: ignore[index,no-any-return]
+def is_connect_error(error: BaseException) -> bool:
+    """Whether connecting raised it. That runs the app's listeners, so its type does not tell."""
+    return any(frame.f_code is BoundedPool._connect.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def record_is_sound(member: Member) -> bool:
-    """False once the record was invalidated, detached or reconnected. The soft mark is private."""
-    record: Any = member.record
-    return record.dbapi_connection is member.connection and not record._soft_invalidate_time
+def notes(record: ConnectionPoolEntry) -> dict[Any, Any]:
+    return record.record_info if record.record_info is not None else {}
 
 
-def _connect(dialect: Dialect, record: ConnectionPoolEntry | None, args: Any, params: dict[str, Any]) -> Any:
-    member = record and (record.record_info or {}).get(MEMBER)
-    return member.pool.adjust(member, params) if member else None
+def _slot_of(record: ConnectionPoolEntry) -> Slot:
+    slot: Slot = notes(record)[_SLOT]
+    return slot
+
+
+def complete_params(record: ConnectionPoolEntry | None, params: dict[str, Any]) -> None:
+    """Lets the connector change libpq's parameters, if the record is one of ours."""
+    if record is not None and (before_connect := notes(record).get(_BEFORE_CONNECT)):
+        before_connect(params)
+
+
+def _on_do_connect(dialect: Dialect, record: ConnectionPoolEntry | None, args: Any, params: dict[str, Any]) -> None:
+    complete_params(record, params)
+
+
+def _create(record: ConnectionPoolEntry) -> PgConnection:
+    driver = upstream.connect_record(record)
+    if not isinstance(driver, psycopg.Connection):
+        raise ConfigurationError("BoundedPool needs a creator that returns psycopg 3 connections")
+    driver.prepare_threshold = None
+    return PgConnection(driver)

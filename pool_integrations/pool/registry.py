@@ -1,50 +1,55 @@
 """The pools of this process."""
 
+import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from .. import process
 from ..config import Limits
-from .slots import Slots
-from .stats import PoolStats
+from .pool import Pool
+from .stats import PoolLabels, PoolStats
 
-_all: weakref.WeakValueDictionary[Hashable, Slots] = weakref.WeakValueDictionary()
-_superseded: weakref.WeakSet[Slots] = weakref.WeakSet()
+_all: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
+_closed: weakref.WeakSet[Pool] = weakref.WeakSet()
 # Keeps an app's pool from one build of the app to the next.
-_kept: set[Slots] = set()
+_kept: set[Pool] = set()
 
 
-def slots_for(key: Hashable | None, limits: Limits, database: str, name: str, role: str) -> Slots:
-    """The one `Slots` for a key, under its newest limits. With no key they are new, and die with their pool."""
-    full_key = (object() if key is None else key, database, name, role)
+def pool_for(
+    key: Hashable | None, limits: Limits, labels: PoolLabels, clock: Callable[[], float] = time.monotonic
+) -> Pool:
+    """The one pool for a key, under its newest limits. With no key it is new, and dies with its engine."""
+    full_key = (object() if key is None else key, labels.database, labels.name, labels.role)
     with process.lock():
-        slots = _all.get(full_key)
-        if slots is None:
-            slots = _all[full_key] = Slots(limits, database, name, role)
-        changed, slots.limits = slots.limits != limits, limits
-        slots.engines += 1
-        _superseded.discard(slots)
+        pool = _all.get(full_key)
+        if pool is None:
+            pool = _all[full_key] = Pool(limits, labels, clock)
+        has_changed, pool.limits = pool.limits != limits, limits
+        pool.labels.engines += 1
+        _closed.discard(pool)
         if key is not None:
-            _kept.add(slots)
-    if changed:
-        slots.retire()
-    return slots
+            _kept.add(pool)
+    if has_changed:
+        pool.invalidate()
+        pool.close_idle()
+    return pool
 
 
-def supersede(slots: Slots) -> None:
-    """Close a pool whose connection parameters are no longer in use."""
+def close(pool: Pool) -> None:
+    """For a pool whose connection parameters are no longer in use."""
     with process.lock():
-        _kept.discard(slots)
-        _superseded.add(slots)
-        slots.engines = 0
-    slots.retire()
+        _kept.discard(pool)
+        _closed.add(pool)
+        pool.labels.engines = 0
+    pool.invalidate()
+    pool.close_idle()
 
 
-def every_pool() -> list[Slots]:
+def every_pool() -> list[Pool]:
     with process.lock():
-        return [slots for slots in _all.values() if slots.members or slots not in _superseded]
+        return [pool for pool in _all.values() if pool not in _closed or pool.slots()]
 
 
 def pool_stats() -> list[PoolStats]:
     """A snapshot of each pool of this process."""
-    return [slots.snapshot() for slots in every_pool()]
+    return [pool.snapshot() for pool in every_pool()]

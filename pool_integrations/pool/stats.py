@@ -1,5 +1,7 @@
 """What a pool reports about itself."""
 
+import bisect
+import enum
 from dataclasses import dataclass, field
 
 WAIT_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
@@ -9,6 +11,16 @@ MAX_SITES = 50
 """Most call sites that one pool remembers for pins, and for leaks."""
 
 
+class HoldReason(enum.StrEnum):
+    """Why a connection is on loan."""
+
+    STATEMENT = "statement"
+    TRANSACTION = "transaction"
+    CURSOR = "cursor"
+    PIN = "pin"
+    CHECKOUT = "checkout"
+
+
 @dataclass(frozen=True)
 class Holder:
     """A loan that is out now."""
@@ -16,7 +28,7 @@ class Holder:
     site: str
     seconds: float
     kind: str
-    """"statement", "transaction", "cursor", "write" (kept after one), "pin" or "checkout"."""
+    """A `HoldReason`: "statement", "transaction", "cursor", "pin" or "checkout"."""
     active: bool
     """Whether the server is working on a statement of it."""
 
@@ -52,9 +64,30 @@ class Counters:
     """Plain reads that ran on this pool."""
     writer_reads: dict[str, int] = field(default_factory=dict)
     """On a writer pool that has a reader: the reads that stayed on the writer, by reason."""
+    use_pool_ignored: dict[str, int] = field(default_factory=dict)
+    """Statements that ran here though they asked for another pool, by what held their connection."""
     retries: int = 0
     outages: int = 0
     failovers: int = 0
+
+    def count_wait(self, seconds: float) -> None:
+        self.wait_duration += seconds
+        self.wait_buckets[bisect.bisect_left(WAIT_BUCKETS, seconds)] += 1
+
+    def count_loan(self, seconds: float, reason: HoldReason) -> None:
+        self.loans += 1
+        self.use_duration += seconds
+        if reason is not HoldReason.STATEMENT:
+            tally(self.held_loans, reason.value)
+            self.held_duration[reason.value] = self.held_duration.get(reason, 0.0) + seconds
+
+    def count_pin(self, reason: str, site: str) -> None:
+        tally(self.pins, reason)
+        _tally_site(self.pin_sites, f"{reason} at {site}")
+
+    def count_leak(self, site: str) -> None:
+        self.leaks += 1
+        _tally_site(self.leak_sites, site)
 
 
 @dataclass(kw_only=True)
@@ -83,11 +116,26 @@ class PoolStats(Counters):
     """How many engines were built on this pool."""
 
 
+@dataclass
+class PoolLabels:
+    """What a pool's users tell it about itself. It only reports these."""
+
+    database: str
+    name: str
+    role: str
+    address: str = ""
+    engines: int = 0
+    lag: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.role} pool {self.name!r} of database {self.database!r}"
+
+
 def address_of(user: object, host: object, port: object, dbname: object) -> str:
     return f"{user or ''}@{host or ''}:{port or 5432}/{dbname or ''}"
 
 
-def tally_site(sites: dict[str, int], site: str) -> None:
+def _tally_site(sites: dict[str, int], site: str) -> None:
     if site in sites or len(sites) < MAX_SITES:
         sites[site] = sites.get(site, 0) + 1
 

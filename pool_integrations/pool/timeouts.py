@@ -7,7 +7,7 @@ from sqlalchemy import exc
 from sqlalchemy.engine import ExceptionContext
 
 from ..errors import PoolTimeout
-from .slots import Slots
+from .pool import Pool
 
 
 class EngineTimeout(PoolTimeout, exc.OperationalError, exc.TimeoutError):
@@ -27,16 +27,16 @@ class EngineTimeout(PoolTimeout, exc.OperationalError, exc.TimeoutError):
         return type(self), (self.orig,)
 
 
-def timed_out(slots: Slots, waited: float) -> PoolTimeout:
-    slots.counters.timeouts += 1
-    stats = slots.snapshot()
+def timed_out(pool: Pool, waited: float) -> PoolTimeout:
+    pool.counters.timeouts += 1
+    stats = pool.snapshot()
     lines = [
-        f"no usable connection in the {slots} after {waited:.1f} s: {stats.in_use} of MAX_OPEN "
+        f"no usable connection in the {pool.labels} after {waited:.1f} s: {stats.in_use} of MAX_OPEN "
         f"{stats.max_open} in use, {stats.idle} idle, {stats.waiting} waiting. Run poolcheck for the remedy."
     ]
     lines += [f"  held {held.seconds:.1f} s ({held.kind}) by {held.site}" for held in stats.holders[:3]]
     if stats.last_failure:
-        ago = time.monotonic() - slots.failed_at
+        ago = time.monotonic() - pool.outage.failed_at
         lines.append(f"  last connect failure, {ago:.1f} s ago: {stats.last_failure}")
     return PoolTimeout("\n".join(lines))
 

@@ -1,19 +1,19 @@
 """The order in which a full pool serves its callers. The pool's lock guards all of it."""
 
 import bisect
+import contextlib
 import heapq
 import itertools
 import threading
 import time
-from typing import TYPE_CHECKING
 
-from .member import Member
-
-if TYPE_CHECKING:
-    from .bounded import BoundedPool
+from .slot import Owner, Source
 
 LONGEST_DEFERRAL = 0.05
 LONGEST_GIVING_WAY = 0.002
+
+Priority = tuple[float, float]
+"""When the caller's work began, where earlier goes first; and for how long it has been away from the database."""
 
 _waking: "threading.Lock | None" = None
 """Locked until the caller that was served last, by any pool, is running."""
@@ -21,18 +21,22 @@ _waking: "threading.Lock | None" = None
 
 class Waiter:
     place: "Place"
-    member: Member | None = None
 
-    def __init__(self, pool: "BoundedPool") -> None:
-        self.pool = pool
-        self.wake, self.awake = threading.Lock(), threading.Lock()
-        self.wake.acquire()
-        self.awake.acquire()
+    def __init__(self, owner: Owner, source: Source) -> None:
+        self.owner, self.source = owner, source
+        self._served, self._awake = threading.Lock(), threading.Lock()
+        self._served.acquire()
+        self._awake.acquire()
 
-    def serve(self, member: Member) -> None:
+    def wait(self, timeout: float) -> None:
+        self._served.acquire(timeout=timeout)
+        self._awake.release()
+
+    def wake(self) -> None:
         global _waking
-        self.member, _waking = member, self.awake
-        self.wake.release()
+        _waking = self._awake
+        with contextlib.suppress(RuntimeError):  # A hand-over that was interrupted is made again.
+            self._served.release()
 
 
 def give_way() -> None:
@@ -50,9 +54,9 @@ Place = tuple[float, int, Waiter]
 
 
 class Waiters(list[Place]):
-    """Oldest request first, so that a request's later statements do not go to the back.
+    """Oldest work first, so that a request's later statements do not go to the back.
 
-    A request that has been away queues like a new one for as long as it was away, up to LONGEST_DEFERRAL. If it went
+    Work that has been away queues like new work for as long as it was away, up to LONGEST_DEFERRAL. If it went
     straight to the front, requests that wait on something else would fall into step and leave the pool idle together.
     """
 
@@ -60,26 +64,31 @@ class Waiters(list[Place]):
         self._arrivals = itertools.count()
         self._deferred: list[tuple[float, Place]] = []
 
-    def join(self, waiter: Waiter, now: float, since: float, away: float) -> None:
-        arrival = next(self._arrivals)
-        waiter.place = (now if away else since, arrival, waiter)
-        if away:
-            heapq.heappush(self._deferred, (now + min(away, LONGEST_DEFERRAL), (since, arrival, waiter)))
+    def join(self, waiter: Waiter, now: float, priority: Priority) -> None:
+        arrival, (started_at, idle_for) = next(self._arrivals), priority
+        waiter.place = (now if idle_for else started_at, arrival, waiter)
+        if idle_for:
+            heapq.heappush(self._deferred, (now + min(idle_for, LONGEST_DEFERRAL), (started_at, arrival, waiter)))
         bisect.insort(self, waiter.place)
 
-    def leave(self, waiter: Waiter) -> bool:
-        """False if it had left already."""
-        at = bisect.bisect_left(self, waiter.place)
-        if at == len(self) or self[at] is not waiter.place:
-            return False
-        del self[at]
-        return True
+    def leave(self, waiter: Waiter) -> None:
+        if (at := self._index(waiter)) is not None:
+            del self[at]
+
+    def withdraw(self, owner: Owner) -> None:
+        for _, _, waiter in list(self):
+            if waiter.owner is owner:
+                self.leave(waiter)
 
     def first(self) -> Waiter:
         now = time.monotonic()
         while self._deferred and self._deferred[0][0] <= now:
             place = heapq.heappop(self._deferred)[1]
-            if self.leave(waiter := place[2]):
-                waiter.place = place
-                bisect.insort(self, place)
+            if (at := self._index(waiter := place[2])) is not None:
+                # One step, so that no exception can take the waiter out of the queue.
+                self[:], waiter.place = sorted([*self[:at], *self[at + 1 :], place]), place
         return self[0][2]
+
+    def _index(self, waiter: Waiter) -> int | None:
+        at = bisect.bisect_left(self, waiter.place)
+        return at if at < len(self) and self[at] is waiter.place else None

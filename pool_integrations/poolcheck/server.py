@@ -64,11 +64,12 @@ class ServerLimits:
 
 def read_server_limits(connection: psycopg.Connection[Any], tables: Iterable[str] = ()) -> ServerLimits:
     names = [*_RESERVES, "max_connections", "idle_session_timeout", "rds.extensions"]
-    with connection.cursor(row_factory=tuple_row) as cursor:
+    # In a transaction, as behind a pooler the session is the app's next.
+    with connection.transaction(), connection.cursor(row_factory=tuple_row) as cursor:
         # Under a pool's name, one poolcheck would count another as a worker.
-        cursor.execute("SET application_name = 'poolcheck'")
-        # A role that SESSION or a listener took on could not see the state of the login's own sessions.
-        cursor.execute("SET ROLE NONE")
+        cursor.execute("SET LOCAL application_name = 'poolcheck'")
+        # A role that the login takes on could not see the state of the login's own sessions.
+        cursor.execute("SET LOCAL ROLE NONE")
         settings: dict[str, str] = dict(cursor.execute(_SETTINGS, [names], prepare=False).fetchall())
         [(identity, is_replica, user, dbname, role_limit, database_limit)] = cursor.execute(_IDENTITY)
         clients = tuple(ActivityRow(*row) for row in cursor.execute(_CLIENTS))

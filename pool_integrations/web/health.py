@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..cluster import Database
+from ..cluster.database import Database
 from ..config import Options
 from ..metrics import workers
 

@@ -24,7 +24,7 @@ def resumption(cluster, framework, outage, seconds, timeout, reader):
         resumed = load.first_write_after(moved)
         load.wait_for_everyone()
         load.stop()
-    site.database.supersede()
+    site.database.close()
     return resumed - moved
 
 

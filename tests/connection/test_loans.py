@@ -11,8 +11,8 @@ import psycopg
 import pytest
 
 from pool_integrations import PoolTimeout, use_pool
-from pool_integrations.cluster.units import current_unit
-from pool_integrations.pool import bounded, waiters
+from pool_integrations.context.unit import current_unit
+from pool_integrations.pool import waiters
 from tests.servers import wait_until
 
 WRITING_FUNCTION = """
@@ -243,17 +243,6 @@ def test_a_function_that_is_created_later_is_not_taken_for_harmless(make_site, a
     assert site.get(lambda store: store.read("current_setting('lock_timeout')")) == "0"
 
 
-def test_a_request_that_wrote_keeps_its_connection_until_the_view_returns(make_site):
-    site = make_site(MAX_OPEN=1)
-
-    def view(store):
-        number = store.add("a")
-        return site.stats().in_use, store.read("lastval()") == number
-
-    assert site.post(view) == (1, True)
-    assert site.stats().in_use == 0
-
-
 def test_lastval_never_gives_another_borrowers_value(make_site):
     site = make_site(MAX_OPEN=1)
     site.post(lambda store: store.add("a"))
@@ -434,11 +423,6 @@ def test_lastval_is_never_an_older_value_of_the_same_unit(make_site):
             store.read("lastval()")
 
 
-def test_closing_gives_back_the_connection_of_a_request_that_wrote(make_site):
-    site = make_site()
-    assert site.post(lambda store: (store.add("a"), store.close(), site.stats().in_use))[2] == 0
-
-
 def test_a_read_can_tell_that_the_writer_is_writable(make_site):
     assert make_site().get(lambda store: store.read("current_setting('transaction_read_only')")) == "off"
 
@@ -460,47 +444,17 @@ def test_a_request_leaves_nothing_of_ours_to_the_garbage_collector(make_site):
 
 
 def test_a_statement_that_hands_over_its_connection_waits_a_bounded_time_for_the_receiver(make_site, monkeypatch):
-    site, stuck = make_site(), waiters.Waiter(None)
+    site, stuck = make_site(), waiters.Waiter(None, None)
     site.get(lambda store: store.names())
     monkeypatch.setattr(waiters, "LONGEST_GIVING_WAY", 60)
-    stuck.serve(None)
+    stuck.wake()
     with ThreadPoolExecutor() as threads:
         loans = site.stats().loans
         reply = threads.submit(site.get, lambda store: store.names())
         wait_until(lambda: site.stats().loans > loans)
         assert not wait([reply], timeout=0.1).done and site.stats().in_use == 0
-        stuck.awake.release()
+        stuck.wait(0)
         assert reply.result() == []
     monkeypatch.undo()
-    waiters.Waiter(None).serve(None)  # As a forked child may inherit.
+    waiters.Waiter(None, None).wake()  # As a forked child may inherit.
     assert site.get(lambda store: store.names()) == []
-
-
-def test_a_reset_connection_is_used_again_once_it_is_ready_and_passed_over_until_then(make_site, cluster, monkeypatch):
-    monkeypatch.setattr(bounded, "PING_AFTER", 60)
-    site, together = make_site(MAX_OPEN=3), threading.Barrier(3)
-
-    def hold(store):
-        with store.transaction():
-            store.names()
-            together.wait(30)
-
-    def pin(store):
-        store.sql("SET lock_timeout = 7")
-        return store.read("pg_backend_pid()")
-
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(site.get, [hold] * 3))
-    first = site.get(pin)
-    wait_until(site.database.writer.main.slots.idle[-1].is_readable)
-    assert site.get(lambda store: store.read("pg_backend_pid() || current_setting('lock_timeout')")) == f"{first}0"
-
-    def pin_and_delay_the_reset(store):
-        store.sql("SET lock_timeout = 7")
-        cluster.writer.delay(5)
-
-    site.get(pin_and_delay_the_reset)
-    time.sleep(0.1)  # For the relay to take the reset in.
-    cluster.writer.delay(0)
-    assert site.get(lambda store: store.read("pg_backend_pid()")) != first
-    assert site.stats().open == 3

@@ -27,7 +27,7 @@ from django.db.backends.signals import connection_created
 from django.http import FileResponse
 from django.test import override_settings
 
-from pool_integrations.django import wiring
+from pool_integrations.django import install
 
 pytestmark = pytest.mark.parametrize("framework", ["django"])
 
@@ -298,7 +298,7 @@ def test_a_file_that_is_read_from_the_database_as_it_is_sent_has_the_requests_st
 def test_an_alias_with_no_name_fails_only_when_it_is_used(make_site):
     make_site()
     connection.settings_dict["NAME"] = ""
-    wiring.check_settings()
+    install.check_settings()
     with pytest.raises(ImproperlyConfigured, match="supply the NAME"):
         connection.cursor()
 

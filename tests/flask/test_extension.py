@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from flask import Flask, g
 from werkzeug.test import EnvironBuilder
 
-from pool_integrations import BoundedPool, ConfigurationError, pool_stats
+from pool_integrations import ConfigurationError, pool_stats
 from pool_integrations.flask import DatabasePool
 from tests.sites.flask_site import Item, db
 
@@ -47,7 +47,7 @@ def test_any_order_of_set_up(framework, url, dbname, extension, order):
         assert own_db.session.scalar(sa.select(sa.func.current_database())) == dbname
         [stats] = [each for each in pool_stats() if each.address.endswith(dbname)]
         assert (stats.max_open, stats.open, stats.in_use) == (3, 1, 0)
-        assert isinstance(own_db.engine.pool, BoundedPool) and not isinstance(own_db.engines["notes"].pool, BoundedPool)
+        assert own_db.engine.pool.size() == 3 and type(own_db.engines["notes"].pool).__module__.startswith("sqlalchemy")
         own_db.engine.dispose()
 
 
@@ -191,14 +191,13 @@ def test_a_catch_all_error_handler_does_not_hide_the_503(make_site):
         assert threads.submit(site.request, lambda store: store.names()).result().status == 503
 
 
-def test_engines_share_the_cap_and_only_alike_ones_a_connection(make_site, cluster):
+def test_engines_share_the_cap_but_no_connection(make_site, cluster):
     look = lambda store: (store.read("pg_backend_pid()"), store.read("'1.5'::json"))  # noqa: E731
     first = make_site(MAX_OPEN=1).get(look)
-    assert make_site(MAX_OPEN=1).get(look) == first
     exact = make_site(MAX_OPEN=1, engine={"json_deserializer": lambda text: json.loads(text, parse_float=Decimal)})
     pid, number = exact.get(look)
     assert pid != first[0] and type(number) is Decimal
-    assert (exact.stats().open, exact.stats().engines) == (1, 3)
+    assert (exact.stats().open, exact.stats().engines) == (1, 2)
 
 
 def test_a_detached_connection_leaves_the_pool(make_site):

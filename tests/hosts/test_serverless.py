@@ -34,8 +34,8 @@ def test_pools_are_small_on_lambda(make_site, monkeypatch, markers, pool, max_op
 
 
 @pytest.mark.parametrize("reader", [False, True], ids=["alone", "reader"])
-def test_an_app_that_is_rebuilt_in_each_invocation_keeps_its_connection(make_site, cluster, dbname, framework, reader):
-    create_app = partial(make_site, reader=reader, CONSISTENCY="eventual", MAX_LAG=60)
+def test_an_app_that_is_rebuilt_in_each_invocation_keeps_one_pool(make_site, cluster, dbname, framework, reader):
+    create_app = partial(make_site, reader=reader, CONSISTENCY="eventual", MAX_LAG=60, MAX_OPEN=1)
     site, seen = create_app(), set()
 
     def invoke():
@@ -49,7 +49,7 @@ def test_an_app_that_is_rebuilt_in_each_invocation_keeps_its_connection(make_sit
         with ThreadPoolExecutor() as new_thread:
             seen |= new_thread.submit(invoke).result()
     pools = [stats for stats in pool_stats() if stats.address.endswith(dbname)]
-    assert len(seen) == len(pools) == 1 + reader
+    assert (len(pools), len(seen)) == (1 + reader, (1 + reader) * (1 if framework == "django" else 8))
     assert cluster.writer.peak_connections == 1
 
 

@@ -6,7 +6,7 @@ import pickle
 import select
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psycopg
 import pytest
@@ -16,13 +16,25 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from pool_integrations import BoundedPool, ConfigurationError, PoolTimeout, pool_stats
-from pool_integrations.pool import bounded, housekeeping
-from pool_integrations.pool.member import Member
+from pool_integrations.pg.connection import PgConnection
+from pool_integrations.pool import bounded, reaper
 from tests.servers import wait_until
 
 
 class Interrupt(BaseException):
     """As gevent's Timeout is."""
+
+
+class Clock:
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
 
 
 @pytest.fixture
@@ -51,7 +63,7 @@ def pid(engine):
 
 
 def stats(engine):
-    return engine.pool.slots.snapshot()
+    return engine.pool.snapshot()
 
 
 def test_it_appears_in_the_statistics(make_engine, dbname):
@@ -63,9 +75,7 @@ def test_it_appears_in_the_statistics(make_engine, dbname):
 
 
 def test_queue_pools_arguments_carry_over(make_engine):
-    limits = make_engine(
-        pool_size=3, max_overflow=4, pool_timeout=2, pool_recycle=60, pool_pre_ping=True
-    ).pool.slots.limits
+    limits = make_engine(pool_size=3, max_overflow=4, pool_timeout=2, pool_recycle=60, pool_pre_ping=True).pool.limits
     assert (limits.max_open, limits.timeout, limits.max_lifetime) == (7, 2, 60)
 
 
@@ -79,16 +89,16 @@ def test_bad_arguments_are_refused(make_engine):
 def test_a_waiter_is_served_before_a_thread_that_comes_back(make_engine):
     engine, served = make_engine(max_open=1), []
 
-    def wait(number):
+    def take_a_turn(number):
         with engine.connect():
             served.append(number)
 
     with ThreadPoolExecutor(5) as threads, engine.connect() as first:
         for number in range(5):
-            threads.submit(wait, number)
+            threads.submit(take_a_turn, number)
             wait_until(lambda number=number: stats(engine).waiting == number + 1)
         first.close()
-        wait("came back")
+        take_a_turn("came back")
     assert served == [0, 1, 2, 3, 4, "came back"]
 
 
@@ -155,35 +165,66 @@ def test_no_wait_outlasts_the_timeout_on_a_silent_network(make_engine, cluster, 
         assert time.monotonic() - began < 2
 
 
-def test_idle_connections_close_after_a_burst(make_engine, sessions):
-    engine = make_engine(max_open=5, max_idle=3, max_idle_time=0.5)
+def test_idle_connections_close_after_a_burst(make_engine, sessions, clock):
+    engine = make_engine(max_open=5, max_idle=3, max_idle_time=300, clock=clock)
     for connection in [engine.connect() for _ in range(5)]:
         connection.close()
+    clock.now += 299
+    engine.pool.close_idle()
     assert (sessions(), stats(engine).max_idle_closed) == (3, 2)
-    wait_until(lambda: sessions() == 0, timeout=3)
+    clock.now += 1
+    wait_until(lambda: sessions() == 0)
     assert stats(engine).max_idle_time_closed == 3
 
 
 @pytest.mark.parametrize("limit", ["max_lifetime", "max_idle_time"])
-def test_age_limits_hold_with_housekeeping_stopped(make_engine, monkeypatch, limit):
-    monkeypatch.setattr(housekeeping._keeper, "chores", {})
-    time.sleep(0.05)
-    engine = make_engine(**{limit: 0.4})
+def test_age_limits_hold_with_the_reaper_stopped(make_engine, monkeypatch, clock, limit):
+    monkeypatch.setattr(reaper._reaper, "chores", {})
+    engine = make_engine(**{limit: 100}, clock=clock)
     first = pid(engine)
-    time.sleep(0.45)
+    clock.now += 89
+    assert pid(engine) == first
+    clock.now += 100
     assert pid(engine) != first
     assert getattr(stats(engine), f"{limit}_closed") == 1
 
 
-def test_a_lifetime_never_interrupts_a_loan_and_expiries_are_spread(make_engine):
-    engine = make_engine(max_lifetime=0.2)
+def test_a_lifetime_never_interrupts_a_loan(make_engine, clock):
+    engine = make_engine(max_lifetime=100, clock=clock)
     with engine.connect() as connection:
-        assert connection.scalar(sa.text("SELECT 1 FROM pg_sleep(0.5)")) == 1
-    assert (stats(engine).open, stats(engine).max_lifetime_closed) == (0, 1)
-    engine = make_engine(max_lifetime=1000)
-    with engine.connect(), engine.connect(), engine.connect():
-        left = [member.expires_at - time.monotonic() for member in engine.pool.slots.members]
-    assert all(890 < seconds <= 1000 for seconds in left) and len({round(seconds, 2) for seconds in left}) > 1
+        clock.now += 200
+        engine.pool.close_idle()
+        assert connection.scalar(sa.text("SELECT 1")) == 1
+    wait_until(lambda: stats(engine).open == 0)
+    assert stats(engine).max_lifetime_closed == 1
+
+
+def test_connections_of_one_burst_expire_over_the_last_tenth_of_their_lifetime(make_engine, clock):
+    engine, start = make_engine(max_open=30, max_lifetime=100_000, max_idle_time=0, clock=clock), clock.now
+    for connection in [engine.connect() for _ in range(30)]:
+        connection.close()
+    closed = []
+    for age in (89_990, 95_000, 100_000):
+        clock.now = start + age
+        engine.pool.close_idle()
+        closed.append(stats(engine).max_lifetime_closed)
+    assert closed[0] == 0 < closed[1] < closed[2] == 30
+
+
+def test_a_slot_is_not_reused_until_its_session_is_gone(make_engine, cluster, dbname, sessions):
+    """A backend drops its temporary tables as it exits, which another session's lock can hold up."""
+    engine = make_engine(max_open=1, pool_timeout=30)
+    with cluster.primary.connect(dbname) as blocker, ThreadPoolExecutor() as threads:
+        with engine.connect() as connection:
+            connection.exec_driver_sql("CREATE TEMP TABLE t ()")
+            connection.commit()
+            blocker.execute("BEGIN; LOCK pg_depend")
+            engine.dispose()
+        waiter = threads.submit(pid, engine)
+        wait_until(lambda: stats(engine).waiting)
+        assert not wait([waiter], timeout=0.4).done
+        blocker.execute("COMMIT")
+        assert waiter.result() and sessions() == 2
 
 
 @pytest.mark.parametrize("may_listen", [True, False])
@@ -201,9 +242,9 @@ def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(
         cluster.writer.cut()
     else:
         cluster.primary.execute("SELECT pg_terminate_backend(%s, 5000)", [first])
-    [member] = engine.pool.slots.idle
-    member.may_listen = may_listen
-    assert select.select([member.connection], [], [], 10)[0]
+    [slot] = engine.pool.slots()
+    slot.connection.may_listen = may_listen
+    assert select.select([slot.driver], [], [], 10)[0]
     assert pid(engine) != first
 
 
@@ -239,25 +280,24 @@ def test_a_child_leaves_the_parents_connections_alone(make_engine):
         assert (open_transaction.scalar(sa.text("SHOW lock_timeout")), pid(engine)) == ("9s", parents)
 
 
-def test_the_cap_holds_and_no_slot_is_lost(make_engine, sessions, monkeypatch):
+def test_the_cap_holds_and_no_slot_is_lost(make_engine, cluster, sessions, monkeypatch):
     cap = 3
     monkeypatch.setattr(bounded, "PING_AFTER", 0)
-    monkeypatch.setattr(bounded, "REDIAL_PAUSE", 0)
+    monkeypatch.setattr(bounded, "RECONNECT_PAUSE", 0)
     faults = {}
 
     def strike(step):
         if fault := faults.pop(step, None):
             raise fault("injected")
 
-    ask = Member.ask
-    monkeypatch.setattr(Member, "ask", lambda *args: strike("ping") or ask(*args))
+    query = PgConnection.query
+    monkeypatch.setattr(PgConnection, "query", lambda *args: strike("ping") or query(*args))
     steps = ["do_connect", "connect", "ping", "checkout", "reset", "close"]
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             self.engine, self.loans = make_engine(max_open=cap, max_idle=2, pool_timeout=20), []
-            self.slots = self.engine.pool.slots
             self.engine.connect().close()
             for step in set(steps) - {"ping"}:
                 sa.event.listen(self.engine, step, lambda *_, step=step: strike(step))
@@ -283,14 +323,15 @@ def test_the_cap_holds_and_no_slot_is_lost(make_engine, sessions, monkeypatch):
         @rule()
         def time_out(self):
             now = time.monotonic()
-            assert self.engine.pool.lend(now, now + 0.002, now + 0.002, now) is None
+            with self.engine.pool.loan() as loan:
+                assert self.engine.pool.acquire(loan, now, now + 0.002, now + 0.002) is None
 
         @precondition(lambda self: len(self.loans) == cap)
         @rule()
         def hand_over(self):
             with ThreadPoolExecutor(1) as threads:
                 waiter = threads.submit(self.attempt, self.engine.pool.connect)
-                wait_until(lambda: self.slots.snapshot().waiting)
+                wait_until(lambda: stats(self.engine).waiting)
                 self.give_back("close")
                 self.loans += filter(None, [waiter.result(10)])
 
@@ -306,9 +347,9 @@ def test_the_cap_holds_and_no_slot_is_lost(make_engine, sessions, monkeypatch):
 
         @invariant()
         def bounded_and_whole(self):
-            now = self.slots.snapshot()
-            assert now.in_use == len(self.loans) and now.waiting == 0
-            assert sessions() <= cap or wait_until(lambda: sessions() <= cap, timeout=0.2)
+            assert cluster.writer.peak_connections <= cap and sessions() <= cap
+            wait_until(lambda: stats(self.engine).in_use == len(self.loans))
+            assert stats(self.engine).waiting == 0
 
         def teardown(self):
             faults.clear()

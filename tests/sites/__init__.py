@@ -80,11 +80,13 @@ class Site:
         return self.get(view, "POST", **options)
 
     def stats(self, role="writer", name="default"):
-        slots = getattr(self.database.reader, "route", None) if role == "reader" else self.database.writer
-        return slots.pools[name].slots.snapshot()
+        return self.pool(role, name).snapshot()
+
+    def pool(self, role="writer", name="default"):
+        return (self.database.replicas.endpoint if role == "reader" else self.database.writer).pools[name]
 
     def close(self):
-        self.database.supersede()
+        self.database.close()
         wait_until(lambda: not any(each.in_use for each in pool_stats() if each.address.endswith(f"/{self.dbname}")))
 
 

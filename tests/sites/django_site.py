@@ -24,7 +24,7 @@ from django.db.models.expressions import RawSQL
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 
-from pool_integrations.django import wiring
+from pool_integrations.django import install
 
 from . import Site, calls, run_view
 
@@ -121,11 +121,11 @@ class DjangoSite(Site):
         connections.settings["default"] = own | {"PASSWORD": password, "OPTIONS": dict(connect or {})} | (alias or {})
         connections.configure_settings(connections.settings)
         settings.DATABASE_POOL = pool
-        wiring.options.cache_clear()
-        wiring.wire()
-        wiring.check_settings()
+        install.options.cache_clear()
+        install.install()
+        install.check_settings()
         self.wsgi, self.asgi = WSGIHandler(), ASGIHandler()
-        [self.database] = wiring.databases()
+        [self.database] = install.databases()
 
     @contextlib.contextmanager
     def background(self):

@@ -57,10 +57,10 @@ SETS_STATE = [
     "CREATE TEMP TABLE IF NOT EXISTS seen (id int)",
     "CREATE TABLE pg_temp.seen (id int)",
     "LISTEN news",
+    "EXECUTE 'UPDATE ' || 'shelf' || ' SET name = 1'",  # What it builds cannot be known.
 ]
 LEAVES_NONE = [
     "UPDATE shelf\n SET name = NEW.name",
-    "EXECUTE 'UPDATE ' || 'shelf' || ' SET name = 1'",
     "SET  LOCAL lock_timeout = '9s'; SET CONSTRAINTS ALL DEFERRED",
     "PERFORM set_config('app.a', lower(NEW.name), TRUE)",
     "PERFORM pg_advisory_xact_lock(1), pg_notify('news', NEW.name), nextval('item_id_seq')",

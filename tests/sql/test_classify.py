@@ -1,4 +1,4 @@
-"""The verdict on a statement's text."""
+"""What a statement's text says about it."""
 
 import time
 
@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pool_integrations.cluster import statements
-from pool_integrations.cluster.statements import verdict
+from pool_integrations.sql import classify as statements
+from pool_integrations.sql.classify import classify
+from pool_integrations.sql.effects import Effect
 
 
 def kind(sql):
-    found = verdict(sql)
+    found = classify(sql)
     return found.pin or ("read" if found.is_read else "write" if found.writes else "local")
 
 
@@ -83,8 +84,8 @@ def test_kinds(expected, sql):
 
 def test_the_cache_is_bounded_in_bytes():
     for number in range(300):
-        verdict(f"SELECT {number} /* {'x' * 90_000} */")
-    verdict("SELECT 1" + " " * 1_000_000)
+        classify(f"SELECT {number} /* {'x' * 90_000} */")
+    classify("SELECT 1" + " " * 1_000_000)
     assert sum(map(len, statements.cache.statements)) < statements.CACHE_BYTES + statements.LONGEST_CACHED
 
 
@@ -92,7 +93,7 @@ def test_the_cache_is_bounded_in_bytes():
 @pytest.mark.parametrize("piece", ["(%s, %s), ", "$a$ $b$ ", "/* ", "' ", '"', "set_config(", "as ", "e'\\", "%(", " "])
 def test_a_megabyte_of_anything_is_scanned(piece):
     """A scan that is not linear would take hours."""
-    assert not verdict("INSERT INTO t VALUES " + piece * (1_000_000 // len(piece))).is_read
+    assert not classify("INSERT INTO t VALUES " + piece * (1_000_000 // len(piece))).is_read
 
 
 TRICKS = ["'", '"', "\\", "--", "/*", "*/", "$$", "$a$", "$A$", ";", "\n", "\r", " ", "e", "(", ")", "é", "\xa0", "%s"]
@@ -151,8 +152,6 @@ def test_nothing_that_writes_or_sets_state_is_called_a_plain_read(make_site, adm
         CREATE POLICY p ON guarded USING (spoil() = 1)""")
     site = make_site()
     writer = site.database.writer
-    now = time.monotonic()
-    member = writer.main.lend(now, now + 10, now + 10, now)
     trace = """SELECT coalesce(current_setting('app.a', true), '') <> '' OR txid_current_if_assigned() IS NOT NULL
         OR EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())"""
     plain = []
@@ -160,8 +159,8 @@ def test_nothing_that_writes_or_sets_state_is_called_a_plain_read(make_site, adm
     @settings(max_examples=600)
     @given(selects())
     def check(sql):
-        found = verdict(sql)
-        if found.is_read and writer.catalog.is_harmless(found.names, member):
+        found = classify(sql)
+        if found.is_read and writer.catalog.look_up(found.names, sql, connection) <= Effect.TRANSACTION:
             try:
                 judge.execute(sql)
                 plain.append(sql)
@@ -171,11 +170,10 @@ def test_nothing_that_writes_or_sets_state_is_called_a_plain_read(make_site, adm
             finally:
                 judge.rollback()
 
-    with cluster.primary.connect(site.dbname) as judge:
+    with cluster.primary.connect(site.dbname) as judge, writer.main.loan() as loan:
+        now = time.monotonic()
+        connection = writer.main.acquire(loan, now, now + 10, now + 10)
         judge.execute("SET ROLE pg_read_all_data")
         judge.autocommit, judge.read_only = False, True
-        try:
-            check()
-        finally:
-            writer.main.take_back(member)
+        check()
     assert len(plain) > 5

@@ -29,7 +29,7 @@ def test_a_notification_that_comes_with_a_reply_is_passed_on(make_site, admin, s
         connection.exec_driver_sql("SELECT 1")
         connection.commit()
         admin("NOTIFY news, 'extra'")
-        driver = connection.connection.driver_connection.member.connection
+        driver = site.pool().slots()[0].driver
         assert select.select([driver], [], [], 10)[0]
         with contextlib.suppress(sa.exc.DataError):
             connection.exec_driver_sql(statement)
@@ -45,8 +45,8 @@ def test_a_goodbye_over_tls_is_seen_behind_a_notification(open_site, monkeypatch
         if listens:
             sa.event.listen(site.engine, "connect", listen)
         site.post(lambda store: store.add("first"))
-        [member] = site.engine.pool.slots.idle
+        [slot] = site.pool().slots()
         cluster.primary.execute("NOTIFY news")
-        assert bool(select.select([member.connection], [], [], 10 * listens)[0]) == listens
-        cluster.primary.execute("SELECT pg_terminate_backend(%s, 5000)", [member.pgconn.backend_pid])
+        assert bool(select.select([slot.driver], [], [], 10 * listens)[0]) == listens
+        cluster.primary.execute("SELECT pg_terminate_backend(%s, 5000)", [slot.driver.pgconn.backend_pid])
         assert site.post(lambda store: (store.add("second"), store.names())[1]) == ["first", "second"]

@@ -15,14 +15,23 @@ from django.db.backends.signals import connection_created
 from django.db.utils import DatabaseErrorWrapper
 from psycopg.adapt import AdaptersMap
 
-from ...cluster import Database, LogicalConnection, credentials
-from ...cluster.cursor import ORM
-from ...cluster.units import current_unit
+from ... import process
+from ...cluster import credentials
+from ...connection.cursor import LogicalCursor
+from ...connection.execution import StatementOrigin
+from ...connection.lease import Loss
+from ...connection.leases import LeaseSet, Policy
+from ...connection.logical import LogicalConnection
+from ...connection.transaction import Transaction
+from ...context.unit import UnitOfWork, current_unit, scope
 from ...errors import PoolTimeout
-from .. import aliases, wiring
-from ..routing import marking
+from ...upstream import django as upstream
+from .. import databases
+from ..orm import marking
+from ..settings import options
 
-StockWrapper: Any = stock.DatabaseWrapper
+_POLICY = Policy()
+StockWrapper = stock.DatabaseWrapper
 
 
 class DjangoTimeout(django.db.OperationalError, PoolTimeout):
@@ -38,7 +47,7 @@ class _Errors(DatabaseErrorWrapper):
         super().__exit__(exc_type, exc_value, traceback)
 
 
-class _Source:
+class _PoolShim:
     """What the stock wrapper takes for its pool."""
 
     def __init__(self, connection: LogicalConnection) -> None:
@@ -54,6 +63,8 @@ class _Source:
 @functools.cache
 def _operations(original: Any) -> Any:
     class DatabaseOperations(original):  # type: ignore[misc]
+        connection: PooledWrapperMixin
+
         def compiler(self, compiler_name: str) -> Any:
             found = super().compiler(compiler_name)
             is_select = compiler_name in ("SQLCompiler", "SQLAggregateCompiler")
@@ -66,23 +77,24 @@ def _operations(original: Any) -> Any:
     return DatabaseOperations
 
 
-class Pooled(StockWrapper):  # type: ignore[misc]
+class PooledWrapperMixin(upstream.WrapperHooks, StockWrapper):
     original = StockWrapper
     next_cursor_is_routable = has_reader = False
     pool: Any = None
-    _connects_lazily = False
+    connection: LogicalConnection
+    """Or None while it is closed; or psycopg's, for an alias that is not pooled."""
+    _connects_lazily = _is_persistent = False
+    _leases: LeaseSet | None = None
+    _opened_by: UnitOfWork | None = None
 
     def __init__(self, settings_dict: dict[str, Any], alias: str = django.db.DEFAULT_DB_ALIAS) -> None:
         super().__init__(settings_dict, str(alias))
-        self.is_pooled = alias != NO_DB_ALIAS and not wiring.options().leaves_alone(alias)
+        self.is_pooled = alias != NO_DB_ALIAS and not options().leaves_alone(alias)
         if self.is_pooled:
-            aliases.prepare(settings_dict, self.alias)
+            databases.prepare(settings_dict, self.alias)
             self.pool = True
-            self.ops.__class__ = _operations(self.ops.__class__)
-            self.has_reader = wiring.options().has_reader
-
-    def database(self, params: dict[str, Any]) -> Database:
-        return aliases.database_for(self, params)
+            self.ops.__class__ = _operations(self.ops.__class__)  # type: ignore[arg-type]
+            self.has_reader = options().has_reader
 
     @functools.cached_property
     def wrap_database_errors(self) -> DatabaseErrorWrapper:
@@ -90,58 +102,67 @@ class Pooled(StockWrapper):  # type: ignore[misc]
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
         if not self.is_pooled:
-            if aliases.MEMO in self.settings_dict and (
-                login := aliases.options_of(self.settings_dict, conn_params).credentials
+            if databases.MEMO in self.settings_dict and (
+                login := databases.options_of(self.settings_dict, conn_params).credentials
             ):
                 credentials.apply(login, conn_params)
             return super().get_new_connection(conn_params)
-        database = self.database(conn_params)
+        database = databases.database_for(self, conn_params)
         # Wait-for-the-database loops call connect() or ensure_connection(), or open a first cursor.
         if not self._connects_lazily or database.writer.latest is None:
-            database.first_contact()
-        connection = LogicalConnection(database, True, (None, None, None), AdaptersMap(conn_params["context"].adapters))
-        self.pool = _Source(connection)
+            database.ensure_connected()
+        adapters = AdaptersMap(conn_params["context"].adapters)
+        leases = self._leases = LeaseSet(database, Transaction(True, (None, None, None)), _POLICY, adapters)
+        connection = LogicalConnection(leases)
+        self._opened_by, self._is_persistent = current_unit(), False
         try:
+            self.pool = _PoolShim(connection)
             super().get_new_connection(conn_params)
         finally:
             self.pool = True
-            if connection.member is not None:  # PostGIS looks its types up through the driver, once.
-                connection.release()
-        connection.pin_reason = "connection_created"
+            if leases.leases:  # PostGIS looks its types up through the driver, once.
+                leases.release()
+        leases.pin_label = "connection_created"
         return connection
 
     def connect(self) -> None:
         super().connect()
         # The signal's sender is this class; handlers may have asked for the one that it replaces.
-        receivers = connection_created.receivers
-        if receivers and any(key[1] == id(self.original) for key, *_ in receivers):
-            signal: Any = connection_created
-            served = signal._live_receivers(type(self))[0]
-            for receiver in signal._live_receivers(self.original)[0]:
-                if receiver not in served:
-                    receiver(signal=connection_created, sender=self.original, connection=self)
-        if self.is_pooled and self.connection is not None:
-            self.connection.pin_reason = None
+        for receiver in upstream.receivers_only_of(self.original, type(self)) if connection_created.receivers else ():
+            receiver(signal=connection_created, sender=self.original, connection=self)
+        if self._leases is not None:
+            self._leases.pin_label = None
 
     def close_if_health_check_failed(self) -> None:
         """Django calls this before each cursor and transaction."""
-        connection = self.connection
-        may_be_spent = type(connection) is LogicalConnection and (connection.expired_with or connection.member)
-        if may_be_spent and not self.in_atomic_block and connection.is_spent():
+        leases = self._leases
+        may_be_spent = leases is not None and (leases.leases or self._is_persistent) and self.connection is not None
+        if may_be_spent and not self.in_atomic_block and self._is_spent():
             self.close()
         if self.health_check_enabled:
             BaseDatabaseWrapper.close_if_health_check_failed(self)
 
+    def _is_spent(self) -> bool:
+        """Whether its session is over, or is another's. The unit that lost the session gets an error instead."""
+        if self._is_persistent and not current_unit().is_background:
+            return True
+        process.notice_fork()
+        return any(
+            (lease.loss is Loss.EXPIRED_SESSION and lease.unit is not scope.get().unit)
+            or (lease.slot is not None and lease.slot.is_inherited)
+            for lease in (self._leases.leases if self._leases else ())
+        )
+
     def _connect_lazily(self) -> None:
-        self._connects_lazily = True
         try:
+            self._connects_lazily = True
             self.ensure_connection()
         finally:
             self._connects_lazily = False
 
     def get_autocommit(self) -> bool:
         self._connect_lazily()
-        return self.autocommit  # type: ignore[no-any-return]
+        return self.autocommit
 
     def set_autocommit(self, *args: Any, **kwargs: Any) -> None:
         self.close_if_health_check_failed()
@@ -149,17 +170,15 @@ class Pooled(StockWrapper):  # type: ignore[misc]
             self._connect_lazily()
         super().set_autocommit(*args, **kwargs)
 
-    def _cursor(self, name: str | None = None) -> Any:
-        if not self.is_pooled:
-            return super()._cursor(name)
+    def make_pooled_cursor(self, name: str | None) -> Any:
         is_routable, self.next_cursor_is_routable = self.next_cursor_is_routable, False
         self.close_if_health_check_failed()
         self._connect_lazily()
         with self.wrap_database_errors:
-            cursor = self.create_cursor(name)
-            if is_routable:
-                cursor.source = ORM
-            return self._prepare_cursor(cursor)
+            cursor: LogicalCursor = self.create_cursor(name)
+        if is_routable:
+            cursor.origin = StatementOrigin.ORM
+        return cursor
 
     def create_cursor(self, name: str | None = None) -> Any:
         if not name or not self.is_pooled:
@@ -170,27 +189,28 @@ class Pooled(StockWrapper):  # type: ignore[misc]
         register_tzloader(self.timezone, cursor)
         return cursor
 
-    def _close(self) -> None:
-        if not self.is_pooled:
-            return super()._close()  # type: ignore[no-any-return]
+    def close_pooled(self) -> None:
         if self.connection is not None:
             with self.wrap_database_errors:
                 self.connection.close()
-            current_unit().give_back_unpinned()
+            if self._leases is not None and (state := current_unit().states.get(self._leases.database.name)):
+                state.end_session()
 
     def close_if_unusable_or_obsolete(self) -> None:
+        """CONN_MAX_AGE keeps no session past its request or task. It does keep a worker's, with its locks."""
         if self.connection is None:
             return
-        # With CONN_MAX_AGE 0 it is closed in any case, and the stock checks would first wait for a connection.
-        if self.is_pooled and self.close_at is not None and time.monotonic() >= self.close_at:
-            self.close()
+        unit, is_obsolete = self._opened_by, self.close_at is not None and time.monotonic() >= self.close_at
+        if unit is not None and (is_obsolete or unit.ended):
+            self.close()  # The stock checks would first wait for a connection.
         else:
             super().close_if_unusable_or_obsolete()
+            self._is_persistent = unit is not None and unit.is_background
 
     def close_pool(self) -> None:
         """Before a test database is cloned or dropped. Other aliases, such as mirrors, may be on it too."""
-        aliases.retire_all()
+        databases.invalidate_all()
 
 
-class DatabaseWrapper(Pooled):
+class DatabaseWrapper(PooledWrapperMixin):
     pass

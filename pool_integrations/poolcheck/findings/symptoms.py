@@ -19,15 +19,16 @@ _NOTABLE = 0.05
 _HELD = {
     "transaction": "in transactions",
     "cursor": "by server-side cursors",
-    "write": "by requests that have written",
     "pin": "by pinned requests",
     "checkout": "by direct checkouts",
 }
 PIN_REMEDIES = {
     "set": "Use SET LOCAL in a transaction, or SESSION for a setting that every connection needs.",
-    "function": "Declare the function STABLE or IMMUTABLE if it is.",
+    "function": "A function may leave session state, or reads currval(). Use transaction-local state, and RETURNING.",
     "trigger": "A trigger, default or constraint sets session state. Make that local to the transaction.",
     "statement": "Move DDL, temporary tables, COPY and LISTEN out of requests, or into use_pool().",
+    "unknown": "The catalog could not be read. Let the app's role read pg_catalog; the server's log has the error.",
+    "set_up": "A connect listener or login trigger makes state that no reset can restore. Use SESSION or plain SET.",
     "driver": "Use the framework's cursor in place of the driver's connection.",
     "connection_created": "Move the connection_created handler's settings to SESSION.",
 }
@@ -198,7 +199,7 @@ def _why_waiting(pool: PoolTotals, leaks: list[str], ceiling: int | None) -> Fin
             "waiting_long_transactions",
             "warning",
             f"{waits} The cause is connections kept between statements. {long}",
-            "Commit sooner, and move network calls and other slow work out of transactions and ahead of writes.",
+            "Commit sooner, and move network calls and other slow work out of transactions.",
         )
     cap = pool.max_open // (pool.workers or 1)
     if ceiling is not None and ceiling <= cap:
@@ -234,6 +235,15 @@ def _habits(pool: PoolTotals) -> Iterator[Finding]:
             f"{pins.total():,} of {counted(pool.loans, 'loan')} of {_title(pool)} were kept to the end of their "
             f"request or task: {listed}.",
             " ".join(PIN_REMEDIES[reason] for reason, _ in pins.most_common(3) if reason in PIN_REMEDIES),
+        )
+    if ignored := Counter(pool.recent.use_pool_ignored):
+        listed = ", ".join(f"{reason} ({count:,})" for reason, count in ignored.most_common())
+        yield Finding(
+            "use_pool_ignored",
+            "warning",
+            f"In the last minute, {counted(ignored.total(), 'statement')} under use_pool() ran in {_title(pool)}, "
+            f"whose connection the request already held: {listed}.",
+            "Enter use_pool() before the transaction, the checkout or the statement that pins.",
         )
     if pool.copies > 1:
         yield Finding(

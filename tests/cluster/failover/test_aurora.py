@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pool_integrations import PoolTimeout
-from pool_integrations.cluster import topology
+from pool_integrations.cluster import aurora
 from tests.aurora import aurora_names, dress_as_aurora
 from tests.servers import wait_until
 
@@ -87,7 +87,7 @@ def test_a_role_that_may_not_read_the_topology_waits_for_the_name(aurora_site, n
 
 
 def test_new_connections_go_back_to_the_clusters_name(aurora_site, names, cluster, monkeypatch):
-    monkeypatch.setattr(topology, "TRUST_INSTANCE_FOR", 0.5)
+    monkeypatch.setattr(aurora, "TRUST_INSTANCE_FOR", 0.5)
     names.writer.move(cluster.standby)
     site = aurora_site()
     site.post(port)

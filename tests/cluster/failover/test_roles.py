@@ -125,7 +125,7 @@ def test_connections_made_in_one_burst_expire_at_different_times(make_site, late
     site = make_site(MAX_OPEN=8, MAX_LIFETIME=1000)
     for request in [later(0, lambda: site.get(lambda store: store.read("pg_sleep(0.5)::text"))) for _ in range(8)]:
         request.result()
-    left = sorted(member.expires_at - time.monotonic() for member in site.database.writer.members())
+    left = sorted(slot.expires_at - time.monotonic() for slot in site.pool().slots())
     assert 890 < left[0] < left[-1] - 5 < 995
 
 

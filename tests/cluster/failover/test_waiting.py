@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from pool_integrations import PoolTimeout, use_pool
-from pool_integrations.pool import housekeeping
+from pool_integrations.pool import reaper
 from pool_integrations.pool.bounded import PING_AFTER
 from tests.servers import wait_until
 
@@ -233,7 +233,7 @@ def test_the_open_connections_serve_everyone_while_the_server_refuses_more(ledge
 
 
 def test_checkout_needs_no_housekeeping(make_site, kill_backends, backends, monkeypatch):
-    monkeypatch.setattr(housekeeping._keeper, "chores", {})
+    monkeypatch.setattr(reaper._reaper, "chores", {})
     site = make_site(MAX_OPEN=1, MAX_IDLE_TIME=0.3)
     site.post(write)
     kill_backends()

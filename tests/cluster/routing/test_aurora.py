@@ -37,7 +37,7 @@ def status(request):
 
 @pytest.mark.parametrize("framework", ["django"])
 def test_a_client_stays_on_the_writer_for_max_lag_and_the_margin(routed, cluster, monkeypatch):
-    monkeypatch.setattr("pool_integrations.cluster.reader.MARGIN", 0.4)
+    monkeypatch.setattr("pool_integrations.cluster.replicas.MARGIN", 0.4)
     wait_for_reader(site := routed(MAX_LAG=0.3))
     jar, began = browser(), time.monotonic()
     site.post(adding("mine"), jar=jar)
@@ -110,7 +110,7 @@ def test_a_request_keeps_to_one_replica(routed, cluster, admin):
 
     def read_on(node, store):
         cluster.reader.move(node)
-        site.database.reader.route.retire()
+        site.database.replicas.endpoint.invalidate()
         return store.names()
 
     with counted(site) as reads:
@@ -129,7 +129,7 @@ def test_auto_reaches_the_clusters_reader_endpoint(cluster, admin, dbname, open_
             assert site.get(node_name, jar=browser()) == cluster.standby.name
             assert aurora.reader.round_trips > 0
         finally:
-            site.database.supersede()  # While the names still resolve here.
+            site.database.close()  # While the names still resolve here.
 
 
 def auto_reader(host):

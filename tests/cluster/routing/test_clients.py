@@ -11,7 +11,7 @@ from http.cookies import SimpleCookie
 import pytest
 from redis import Redis
 
-from pool_integrations.cluster.clients import COOKIE
+from pool_integrations.web.sticky import COOKIE
 from tests.servers import wait_until
 
 from .probes import adding, browser, counted, names, on_standby, pause, reads_of, wait_for_reader

@@ -198,4 +198,4 @@ def test_lite_routes_its_default_bind_alone_and_async_views_too(cluster, dbname,
     finally:
         with app.app_context():
             for database in pool.databases:
-                database.supersede()
+                database.close()

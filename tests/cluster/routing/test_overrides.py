@@ -8,8 +8,8 @@ import pytest
 from celery import Celery
 
 from pool_integrations import PoolTimeout, use_pool, use_reader, use_writer
-from pool_integrations.cluster.tasks import follow_celery
 from pool_integrations.errors import ConfigurationError
+from pool_integrations.web.celery import follow_celery
 from tests.servers import wait_until
 
 from .probes import adding, browser, counted, names, on_standby, pause, reads_of, wait_for_reader

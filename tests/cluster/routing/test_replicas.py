@@ -147,7 +147,7 @@ def test_where_positions_cannot_be_read_the_writer_serves_and_health_passes(rout
 def on_next_replica(cluster, site, node):
     """Make the reader pool's next connection one to this node."""
     cluster.reader.move(node)
-    site.database.reader.route.retire()
+    site.database.replicas.endpoint.invalidate()
 
 
 def test_reads_do_not_go_back_in_time_between_replicas(trio, open_routed):
@@ -224,7 +224,7 @@ def test_a_promotion_voids_positions(trio, open_routed):
         old.execute("INSERT INTO item (name) SELECT generate_series(1, 5000)", dbname="shop")
         wait_until(lambda: loyal.execute("SELECT 1 FROM item LIMIT 1", dbname="shop"))
         trio.writer.move(new)
-        site.database.writer.retire()
+        site.database.writer.invalidate()
         jar = browser()
         site.post(adding("mine"), jar=jar)
         assert site.get(names, jar=jar) == site.get(names) == ["mine"]
@@ -235,7 +235,7 @@ def test_a_promotion_voids_positions(trio, open_routed):
 
 @pytest.mark.parametrize("framework", ["flask"])
 def test_behind_a_proxy_a_client_stays_on_the_writer_for_max_lag_and_the_margin(routed, cluster, monkeypatch):
-    monkeypatch.setattr("pool_integrations.cluster.reader.MARGIN", 0.4)
+    monkeypatch.setattr("pool_integrations.cluster.replicas.MARGIN", 0.4)
     with pgbouncer(cluster.standby) as proxy:
         wait_for_reader(site := routed(READER=proxy.address, PROXY=True, MAX_LAG=0.3))
         assert reads_of(site, names, jar={}) == {"request_start": 1}

@@ -5,7 +5,7 @@ import os
 import sqlalchemy
 from pool_integrations import BoundedPool, pool_stats
 from pool_integrations.config import Options
-from pool_integrations.flask.engines import take_over
+from pool_integrations.sqlalchemy.engine import take_over
 
 POOL = os.environ["POOL"]
 create_stock_engine = sqlalchemy.create_engine

@@ -1,0 +1,1 @@
+"""Puts the pools under a SQLAlchemy Engine and its sessions."""
