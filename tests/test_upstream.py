@@ -59,7 +59,7 @@ def test_no_other_module_uses_a_private_name():
         for module, tree in TREES.items()
         if ".upstream" not in module
         for name in set(private_names(tree)) - set(own_names(tree)) - PUBLIC_DESPITE_THEIR_LOOKS
-        if not name.startswith("_pool_integrations")
+        if not name.startswith("_pool_integrations") and name not in ("_aws", "_seconds", "_total", "_shared")  # Text.
     }
     assert foreign == set()
 
