@@ -1,5 +1,6 @@
 """How one pool of an endpoint connects: to which host, with which login, and with what set-up."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -105,14 +106,17 @@ class EndpointConnector:
 
     def connect(self, slot: Slot, create: Callable[[], PgConnection]) -> PgConnection:
         endpoint, spec = self._endpoint, self._spec
-        with record_statements() as recorded:
+        with contextlib.ExitStack() as stack:
+            # Django's creator is our own, and runs no SQL.
+            recorded = stack.enter_context(record_statements()) if spec.factory.stock_pool else []
             connection = create()
         deadline = time.monotonic() + max(self.pool.limits.timeout, 5.0)
         configured = setup.set_up(connection, spec, deadline)
         self._role_check.accept(slot, connection, self.pool, deadline)
         if not spec.options.proxy:  # A reset would pin RDS Proxy to one backend.
             setup.enable_reset(connection, configured, recorded, endpoint.catalog, deadline)
-        spec.factory.hooks.connected(slot)
+        if spec.factory.hooks is not None:
+            spec.factory.hooks.connected(slot)
         endpoint.connected(connection)
         return connection
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy.pool import Pool
 
@@ -10,25 +10,22 @@ from ..config import DatabaseOptions
 from ..pool.slot import Slot
 
 
-class ConnectionHooks:
+class ConnectionHooks(Protocol):
     """How SQLAlchemy's pool events hear of loans. Django has none."""
 
     def checkout(self, pool: Pool, slot: Slot, is_new_user: bool) -> bool:
         """False refuses the connection."""
-        return True
 
-    def checkin(self, slot: Slot) -> None:
-        pass
+    def checkin(self, slot: Slot) -> None: ...
 
-    def connected(self, slot: Slot) -> None:
-        pass
+    def connected(self, slot: Slot) -> None: ...
 
 
 @dataclass(frozen=True)
 class ConnectionFactory:
     stock_pool: Pool | None = None
     """An engine's own pool, whose creator and listeners we use. With none, the parameters are all there is."""
-    hooks: ConnectionHooks = field(default_factory=ConnectionHooks)
+    hooks: ConnectionHooks | None = None
     timezone: str | None = None
     role: str | None = None
     writer_tables: Callable[[], frozenset[str]] = frozenset

@@ -10,6 +10,7 @@ import psycopg
 from ..cluster.replicas import ReplicaSet
 from ..config import DEFAULT
 from ..pg.connection import FAILED_TRANSACTION, IDLE, ResetFailed
+from ..pg.pipeline import Shape
 from ..pool.slot import Slot
 from ..pool.stats import tally
 from ..sql.effects import Effect
@@ -29,7 +30,8 @@ _RECOVERY_CONFLICTS = ("40001", "40P01", "57P04")
 def execute(leases: LeaseSet, execution: Execution) -> None:
     database, statement, reason = leases.database, execution.statement, None
     with leases.lock:
-        leases.refresh()
+        if leases.leases or leases.is_closed:
+            leases.refresh()
         try:
             if (replicas := database.replicas) is not None and statement.is_read:
                 reason = routing.writer_reason(leases, replicas, execution) or _on_reader(leases, replicas, execution)
@@ -65,11 +67,15 @@ def _on_reader(leases: LeaseSet, replicas: ReplicaSet, execution: Execution) -> 
     lease = leases.on_pool(endpoint, caller)
     with lease.in_use:
         is_new = lease.slot is None
-        if (reason := replicas.acquire(lease, lease.pool, caller, token)) or (slot := lease.slot) is None:
+        if (
+            (reason := replicas.acquire(lease, lease.pool, caller, token))
+            or (slot := lease.slot) is None
+            or slot.connection is None
+        ):
             return reason
         slot.site, began = slot.site or sys._getframe(1), time.monotonic()
         try:
-            if is_new and not leases.check_out(lease):
+            if is_new and not leases.check_out(lease, slot.connection):
                 return "reader_error"
             reason = routing.effect_reason(known or _effect(lease, execution, True), autocommit)
             if reason := reason or _read(lease, replicas, execution, autocommit):
@@ -213,7 +219,7 @@ class _WriterRun:
             connection.query(b"DISCARD SEQUENCES", caller.deadline(lease.pool.limits))
 
     def _can_be_undone(self, lease: Lease) -> bool:
-        is_uncommitted = self._execution.statement.is_query and lease.status != IDLE
+        is_uncommitted = self._execution.statement.shape is Shape.ONE_QUERY and lease.status != IDLE
         return not self._execution.is_many and (is_uncommitted or not lease.has_uncommitted_write)
 
     def _after_error(self, lease: Lease, slot: Slot, error: psycopg.Error) -> _Next:
@@ -244,7 +250,7 @@ class _WriterRun:
     def _was_refused_by_demotion(self, lease: Lease, slot: Slot) -> bool:
         """Whether a write that was refused as read-only should go again, to the next writer."""
         execution, connection, primary = self._execution, lease.connection, lease.database.primary
-        is_repeatable = execution.statement.is_query and (
+        is_repeatable = execution.statement.shape is Shape.ONE_QUERY and (
             not execution.is_many or isinstance(execution.params, Sequence)
         )
         if not self._is_fresh or not is_repeatable or self._leases.transaction.is_read_only:

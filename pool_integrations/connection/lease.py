@@ -41,6 +41,8 @@ class Loss(enum.Enum):
 
 class Lease:
     slot: Slot | None = None
+    connection: PgConnection
+    """The slot's, from `check_out` on. Use it only while there is a slot."""
     loss: Loss | None = None
     is_pinned = is_checkout = uses_driver = False
     is_retained = False
@@ -63,12 +65,6 @@ class Lease:
         self.in_use = threading.Lock()
         """Keeps this thread out too: a listener or the garbage collector may run in the middle of a statement."""
         self.unit.resources.add(self)
-
-    @property
-    def connection(self) -> PgConnection:
-        if self.slot is None or self.slot.connection is None:
-            raise psycopg.OperationalError("the connection is closed")
-        return self.slot.connection
 
     @property
     def status(self) -> int:
@@ -94,12 +90,14 @@ class Lease:
             return HoldReason.CHECKOUT
         return HoldReason.CURSOR if self._cursors and not self.unit.ended else None
 
-    def check_out(self) -> bool:
+    def check_out(self, connection: PgConnection) -> bool:
         """Once it has a connection. False if a listener has refused that."""
-        connection, slot = self.connection, self.slot
+        self.connection, slot = connection, self.slot
         is_new_user = connection.hand_to(self._state.user)
+        if slot is None or (hooks := self.database.spec.factory.hooks) is None:
+            return True
         self._is_checked_out = True
-        return slot is not None and self.database.spec.factory.hooks.checkout(self.pool, slot, is_new_user)
+        return hooks.checkout(self.pool, slot, is_new_user)
 
     # What its statements do to it.
 
@@ -276,7 +274,8 @@ class Lease:
 
     def _clean(self, slot: Slot, connection: PgConnection) -> bool:
         """False if the connection must be closed."""
-        self._check_in(slot, connection)
+        if self._is_checked_out or connection.pgconn.transaction_status != IDLE:
+            self._check_in(slot, connection)
         if self._is_beyond_reset or self._postponed or connection.is_beyond_reset:
             return False
         if connection.needs_role_check and self.database.primary.is_demoted(slot, connection, self.pool):
@@ -292,9 +291,9 @@ class Lease:
     def _check_in(self, slot: Slot, connection: PgConnection) -> None:
         if connection.pgconn.transaction_status != IDLE:
             connection.roll_back(self.pool.limits.timeout)
-        if self._is_checked_out:
+        if self._is_checked_out and (hooks := self.database.spec.factory.hooks) is not None:
             self._is_checked_out = False
-            self.database.spec.factory.hooks.checkin(slot)
+            hooks.checkin(slot)
             if connection.pgconn.transaction_status != IDLE:
                 connection.roll_back(self.pool.limits.timeout)
 

@@ -12,8 +12,7 @@ from .. import process
 from ..cluster.database import Database
 from ..cluster.endpoint import Endpoint
 from ..context.unit import Caller, UnitOfWork
-from ..pg.connection import UNKNOWN
-from ..pool import BoundedPool
+from ..pg.connection import UNKNOWN, PgConnection
 from ..pool.slot import Preference
 from ..pool.stats import HoldReason
 from ..upstream import psycopg as upstream
@@ -95,9 +94,6 @@ class LeaseSet:
         for lease in self.leases:
             if lease.pool is pool and lease.hold_reason is HoldReason.CURSOR:
                 return lease
-        return self._new(endpoint, pool, caller)
-
-    def _new(self, endpoint: Endpoint, pool: BoundedPool, caller: Caller) -> Lease:
         self.leases.append(lease := Lease(self.database, endpoint, pool, caller, self.lock))
         return lease
 
@@ -105,10 +101,10 @@ class LeaseSet:
         """If it has no connection yet, `acquire` must follow."""
         if self.leases and (lease := self.bound) is not None:
             return lease
-        for lease in self.retained(caller.unit):
+        for lease in self.retained(caller.unit) if caller.unit.resources else ():
             if lease.resume(self.lock):
                 self.leases.append(lease)
-                if self.check_out(lease):
+                if self.check_out(lease, lease.connection):
                     return lease
         lease = self.on_pool(self.database.writer, caller)
         if lease.slot is not None:
@@ -118,7 +114,7 @@ class LeaseSet:
     def acquire(self, lease: Lease, caller: Caller, prefer: Preference | None = None) -> None:
         for _ in range(CHECKOUT_ATTEMPTS):
             connection = self.database.writer.acquire(lease, lease.pool, caller, prefer)
-            if self.check_out(lease):
+            if self.check_out(lease, connection):
                 if self.database.options.lease == "request":
                     lease.pin("lease", self.pin_label)
                 elif not (connection.can_reset or self.database.options.proxy):
@@ -126,15 +122,14 @@ class LeaseSet:
                 return
         raise psycopg.OperationalError("a checkout listener refused every connection")
 
-    def check_out(self, lease: Lease) -> bool:
+    def check_out(self, lease: Lease, connection: PgConnection) -> bool:
         """Give the physical connection this one's settings. False if a listener refuses it, which closes it."""
-        connection = lease.connection
         self.transaction.apply_to(connection)
         if self.adapters is not None:
             upstream.set_adapters(connection.driver, self.adapters)
         is_accepted = False
         try:
-            is_accepted = lease.check_out()
+            is_accepted = lease.check_out(connection)
         finally:
             if not is_accepted:
                 lease.pool.discard(lease)

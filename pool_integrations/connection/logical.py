@@ -110,6 +110,7 @@ class LogicalConnection:
         if leases.is_closed or (leases.leases and (lost := leases.lost) and lost.loss is not Loss.EXPIRED_SESSION):
             leases.check_open()
         if leases.leases and (lease := leases.bound) is not None:
+            lease.connection.modes = None
             setattr(lease.connection.driver, name, value)
 
     @property

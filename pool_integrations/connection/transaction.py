@@ -31,7 +31,6 @@ class Transaction:
         return server is not None and server.is_read_committed
 
     def apply_to(self, connection: PgConnection) -> None:
-        driver = connection.driver
-        upstream.set_autocommit(driver, self.autocommit)
+        upstream.set_autocommit(connection.driver, self.autocommit)
         if connection.modes != self.modes:
-            driver.isolation_level, driver.read_only, driver.deferrable = self.modes
+            connection.set_modes(self.modes)

@@ -1,7 +1,7 @@
 """A physical connection: our own queries on it, and the reset that keeps one user's state from the next."""
 
 import math
-import os
+import random
 import select
 import time
 from collections.abc import Sequence
@@ -22,8 +22,9 @@ ERROR = pq.ExecStatus.FATAL_ERROR.value
 Modes = tuple[IsolationLevel | None, bool | None, bool | None]
 """A transaction's isolation level, read-only and deferrable settings."""
 
-# DISCARD ALL, less its dropping of cached plans. In a transaction of its own, so that a failure of the statement
-# behind it cannot undo it, and the last user's transaction defaults cannot apply to that statement.
+# The reset has a transaction of its own, so that a failure of the statement behind it cannot undo it, and the last
+# user's transaction defaults cannot apply to that statement. DISCARD ALL commits by itself, and is by far the cheapest
+# form. These commands do the same where it cannot go, such as in front of other text.
 _RESET = (
     b"BEGIN ISOLATION LEVEL READ COMMITTED",
     b"RESET ROLE",
@@ -34,8 +35,9 @@ _RESET = (
     b"DISCARD TEMP",
     b"DISCARD SEQUENCES",
 )
-# No command undoes setseed(), after which random() would give the next user a known sequence.
-_RESET_FUNCTIONS = b"SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.setseed(0.%015d)"
+# Neither form undoes setseed(), after which random() would give the next user a known sequence.
+_SET_SEED = b"SET seed = 0.%015d"
+_UNLOCK = b"SELECT pg_catalog.pg_advisory_unlock_all()"
 # psycopg reads the first three to encode a statement, which is before the reset that travels with it has run.
 _NEVER_RESET = (b"client_encoding", b"standard_conforming_strings", b"IntervalStyle", b"session_authorization")
 _READ_ONLY_FLAG = b"default_transaction_read_only"
@@ -62,16 +64,20 @@ class PgConnection:
     def __init__(self, driver: upstream.Driver) -> None:
         self.driver, self.pgconn = driver, driver.pgconn
         self.host = driver.info.host
+        self.modes: Modes | None = None
+        """The driver's, as last set here."""
         self.may_listen = True
         """False if no notification can come while the session is not pinned."""
         self.is_unresponsive = self.result_pending = self.needs_role_check = False
         self.can_reset = self.needs_reset = self._is_reset_queued = self._has_notice = False
         self.user: User | None = None
         self.last_write: object = None
-        self._settings = b""
+        self._settings: tuple[bytes, ...] = ()
+        self._may_discard_all = False
         self._listens: tuple[bytes, ...] = ()
         self._reported: list[bytes | None] = []
         self._read_only_flag: bytes | None = None
+        self._random = random.Random()
         self._poller = select.poll()
         self._poller.register(driver.fileno(), select.POLLIN)
         driver.add_notice_handler(self._note_notice)
@@ -79,23 +85,26 @@ class PgConnection:
     @property
     def status(self) -> int:
         """IDLE, IN_TRANSACTION or FAILED_TRANSACTION; or UNKNOWN if it is closed, or not between statements."""
-        pgconn = self.driver.pgconn
+        pgconn = self.pgconn
         status = pgconn.transaction_status
         if status not in (IDLE, IN_TRANSACTION, FAILED_TRANSACTION) or pgconn.pipeline_status:
             return UNKNOWN
         return UNKNOWN if self._is_reset_queued or upstream.is_in_use(self.driver) else status
 
-    @property
-    def modes(self) -> Modes:
-        return self.driver.isolation_level, self.driver.read_only, self.driver.deferrable
+    def set_modes(self, modes: Modes) -> None:
+        driver, self.modes = self.driver, None
+        driver.isolation_level, driver.read_only, driver.deferrable = modes
+        self.modes = modes
 
     # The reset.
 
     def enable_reset(self, settings: Sequence[tuple[str, str]], channels: Sequence[str]) -> None:
         """Take the session as it is now, with these settings and channels, for the state that a reset restores."""
-        self._settings = b"".join(b", " + self.set_config(name, value) for name, value in settings)
+        self._settings = (b"SELECT " + b", ".join(self.set_config(*each) for each in settings),) * bool(settings)
         self._listens = tuple(b"LISTEN " + pq.Escaping(self.pgconn).escape_identifier(self.encode(c)) for c in channels)
         self._reported = list(map(self.pgconn.parameter_status, _NEVER_RESET))
+        # It would stop listening for a moment, and undo a listener's SET SESSION AUTHORIZATION.
+        self._may_discard_all = not channels and self._reported[-1] == self.pgconn.user
         self.can_reset, self.may_listen = True, bool(channels)
         upstream.before_each_statement(self.driver, self._reset_unless_queued)
 
@@ -122,12 +131,22 @@ class PgConnection:
             return False
         return self.needs_reset or (self.user is not None and self.user.ended)
 
-    def pending_reset(self) -> tuple[bytes, ...]:
-        """The commands that must go ahead of whatever is sent next. Give their results to `finish_reset`."""
+    def pending_reset(self, *, before_query: bool = False) -> tuple[bytes, ...]:
+        """The commands that must go ahead of whatever is sent next. Give their results to `finish_reset`.
+
+        `before_query` says that they are pipelined with one SELECT, INSERT, UPDATE, DELETE or MERGE.
+        """
         if not self.needs_reset or self.pgconn.transaction_status != IDLE:
             return ()
-        functions = _RESET_FUNCTIONS % (int.from_bytes(os.urandom(6))) + self._settings
-        return (*_RESET[:3], functions, *_RESET[3:], *self._listens, b"COMMIT")
+        seed = _SET_SEED % self._random.getrandbits(49)
+        if before_query and self._may_discard_all:
+            return (
+                (b"DISCARD ALL", b"BEGIN", *self._settings, b"COMMIT", seed)
+                if self._settings
+                else (b"DISCARD ALL", seed)
+            )
+        # The settings stand early, or an error message might quote them along with the text that follows.
+        return (*_RESET[:3], _UNLOCK, *self._settings, *_RESET[3:], *self._listens, seed, b"COMMIT")
 
     def finish_reset(self, results: Sequence[pq.abc.PGresult]) -> None:
         for result in results:

@@ -46,6 +46,5 @@ class ConnectionDefaults:
     @classmethod
     def of(cls, connection: PgConnection) -> Self:
         driver = connection.driver
-        return cls(
-            IdleInfo(driver.info), driver.autocommit, connection.modes, driver.cursor_factory, connection.can_reset
-        )
+        modes = driver.isolation_level, driver.read_only, driver.deferrable
+        return cls(IdleInfo(driver.info), driver.autocommit, modes, driver.cursor_factory, connection.can_reset)

@@ -22,7 +22,9 @@ Results = list[pq.abc.PGresult]
 class Shape(enum.Enum):
     """What a text is, which decides how other commands can share its round trip."""
 
-    ONE_STATEMENT = enum.auto()
+    ONE_QUERY = enum.auto()
+    """One SELECT, INSERT, UPDATE, DELETE or MERGE."""
+    ONE_COMMAND = enum.auto()
     MANY_STATEMENTS = enum.auto()
     UNKNOWN = enum.auto()
 
@@ -52,15 +54,14 @@ class Batch:
         self.was_skipped = True
 
     def run(self, send: Send, has_parameters: bool) -> PQGen[Results]:
-        connection = self._connection
-        reset = connection.pending_reset() if connection.needs_reset else ()
-        if reset or self._before:
-            if has_parameters or self._shape is Shape.ONE_STATEMENT:
-                return (yield from self._pipelined(send, reset))
-            if (results := (yield from self._as_text(send, reset))) is not None:
-                return results
-        send(False, b"")
-        return (yield from _results(connection.pgconn))
+        connection, shape = self._connection, self._shape
+        reset = connection.pending_reset(before_query=shape is Shape.ONE_QUERY) if connection.needs_reset else ()
+        if not (reset or self._before):
+            send(False, b"")
+            return _results(connection.pgconn)
+        if has_parameters or shape is Shape.ONE_QUERY or shape is Shape.ONE_COMMAND:
+            return self._pipelined(send, reset)
+        return self._as_text(send, reset)
 
     def _pipelined(self, send: Send, reset: Sequence[bytes]) -> PQGen[Results]:
         connection, pgconn = self._connection, self._connection.pgconn
@@ -92,11 +93,12 @@ class Batch:
         self.result_before = results[len(before) - 1]
         return [results[len(before)]]
 
-    def _as_text(self, send: Send, reset: Sequence[bytes]) -> PQGen[Results | None]:
-        """Only the simple protocol takes many statements. None if the commands went alone, without the text."""
+    def _as_text(self, send: Send, reset: Sequence[bytes]) -> PQGen[Results]:
+        """Only the simple protocol takes many statements."""
         connection, pgconn = self._connection, self._connection.pgconn
         before = (*reset, *self._before)
-        prefix, own = b"; ".join((*before, b"")), None
+        prefix = b"; ".join((*before, b""))
+        own: Results | None = None
         if self._shape is Shape.MANY_STATEMENTS:
             send(False, prefix)
             results = yield from _results(pgconn)
@@ -111,6 +113,9 @@ class Batch:
         for result in results[len(reset) : len(before)]:
             if result.status == ERROR:
                 raise connection.error_from(result)
+        if own is None:
+            send(False, b"")
+            own = yield from _results(pgconn)
         return own
 
 

@@ -23,10 +23,9 @@ from ..upstream import sqlalchemy as upstream
 from . import reaper, registry
 from .callsite import call_site
 from .connector import Connector, PlainConnector
-from .outage import OutageState
 from .pool import Pool
 from .slot import Job, Loan, Owner, Preference, Slot
-from .stats import Counters, HoldReason, PoolLabels, address_of
+from .stats import HoldReason, PoolLabels, address_of
 from .timeouts import keep_timeout_type, timed_out
 from .waiters import Priority
 
@@ -79,7 +78,8 @@ class BoundedPool(upstream.PoolBase):
         self._pool = pool = registry.pool_for(*shared, clock)
         self._connector = connector or PlainConnector(pool)
         # The rest of the package sees no more of the slots than this.
-        self.labels, self.snapshot, self.slots = pool.labels, pool.snapshot, pool.slots
+        self.labels, self.counters, self.outage = pool.labels, pool.counters, pool.outage
+        self.snapshot, self.slots = pool.snapshot, pool.slots
         self.release, self.discard, self.withdraw = pool.release, pool.discard, pool.withdraw
         self.invalidate, self.close_idle, self.recovered = pool.invalidate, pool.close_idle, pool.recovered
         self.is_current, self.expire_in = pool.is_current, pool.expire_in
@@ -96,14 +96,6 @@ class BoundedPool(upstream.PoolBase):
     @property
     def limits(self) -> Limits:
         return self._pool.limits
-
-    @property
-    def counters(self) -> Counters:
-        return self._pool.counters
-
-    @property
-    def outage(self) -> OutageState:
-        return self._pool.outage
 
     @property
     def silence_limit(self) -> float:

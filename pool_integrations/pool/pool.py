@@ -41,6 +41,7 @@ class Pool:
         """`clock` gives the ages of connections and loans. Waits always take real time."""
         self.limits, self.labels, self.clock = limits, labels, clock
         self._generation, self._gone_generation = 0, -1
+        self.counters, self.outage = Counters(), OutageState()
         self._slots: list[Slot] = []
         process.register_after_fork(self)
 
@@ -56,7 +57,10 @@ class Pool:
         self._waiters = Waiters()
         self._silence = SilenceWatch()
         self._lock = threading.RLock()
-        self.counters, self.outage, self.labels.lag = Counters(), OutageState(), None
+        self.labels.lag = None
+        # In place, as others refer to them.
+        vars(self.counters).update(vars(Counters()))
+        vars(self.outage).update(vars(OutageState()))
 
     # Taking a slot.
 
@@ -72,13 +76,15 @@ class Pool:
                 return None
             self.counters.wait_count += 1
             self._waiters.join(waiter := Waiter(owner, source), now, priority)
-            self._serve()
-        for slot in self.slots():
-            if owner.slot is None and (other := slot.owner) is not None and other is not owner:
+            if self._newest is not None and self._newest.owner is None:  # The collector has just released it.
+                self._serve()
+        for slot in self._slots:
+            if slot.hold_reason is HoldReason.PIN and owner.slot is None and (other := slot.owner) is not None:
                 other.reclaim(True)
-        waiter.wait(max(until - time.monotonic(), 0))
+        waiter.wait(until - now)
         with self._lock:
-            self._waiters.leave(waiter)
+            if owner.slot is None:
+                self._waiters.leave(waiter)
             self.counters.count_wait(time.monotonic() - now)
         return owner.slot
 
@@ -104,7 +110,7 @@ class Pool:
         # Another engine's connection: the caller closes it and connects in its slot.
         return min(idle, key=lambda slot: slot.idle_since, default=None)
 
-    def _serve(self) -> None:
+    def _serve(self, *, only_one: bool = False) -> None:
         while self._waiters:
             waiter = self._waiters.first()
             if (owner := waiter.owner).slot is None:
@@ -115,6 +121,8 @@ class Pool:
                 slot.owner, owner.slot = owner, slot
             waiter.wake()
             self._waiters.leave(waiter)
+            if only_one:
+                return
 
     def transfer(self, old: Owner, new: Owner) -> None:
         with self._lock:
@@ -173,7 +181,7 @@ class Pool:
                     if slot.idle_since == now:
                         self._newest = slot
                     if self._waiters:
-                        self._serve()
+                        self._serve(only_one=True)
                     return
         self.discard(owner)
 

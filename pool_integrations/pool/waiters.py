@@ -1,7 +1,6 @@
 """The order in which a full pool serves its callers. The pool's lock guards all of it."""
 
 import bisect
-import contextlib
 import heapq
 import itertools
 import threading
@@ -35,7 +34,7 @@ class Waiter:
     def wake(self) -> None:
         global _waking
         _waking = self._awake
-        with contextlib.suppress(RuntimeError):  # A hand-over that was interrupted is made again.
+        if self._served.locked():  # A hand-over that was interrupted is made again.
             self._served.release()
 
 
@@ -72,7 +71,7 @@ class Waiters(list[Place]):
         bisect.insort(self, waiter.place)
 
     def leave(self, waiter: Waiter) -> None:
-        if (at := self._index(waiter)) is not None:
+        if (at := 0 if self and self[0] is waiter.place else self._index(waiter)) is not None:
             del self[at]
 
     def withdraw(self, owner: Owner) -> None:
@@ -85,8 +84,9 @@ class Waiters(list[Place]):
         while self._deferred and self._deferred[0][0] <= now:
             place = heapq.heappop(self._deferred)[1]
             if (at := self._index(waiter := place[2])) is not None:
+                to = bisect.bisect_left(self, place, hi=at)
                 # One step, so that no exception can take the waiter out of the queue.
-                self[:], waiter.place = sorted([*self[:at], *self[at + 1 :], place]), place
+                self[to : at + 1], waiter.place = [place, *self[to:at]], place
         return self[0][2]
 
     def _index(self, waiter: Waiter) -> int | None:

@@ -28,9 +28,7 @@ class StatementInfo:
     names: frozenset[Name] = frozenset()
     words: frozenset[str] = frozenset()
     """The same names, without their schemas."""
-    shape: Shape = Shape.ONE_STATEMENT
-    is_query: bool = False
-    """One SELECT, INSERT, UPDATE, DELETE or MERGE."""
+    shape: Shape = Shape.ONE_COMMAND
     is_read: bool = False
     """One SELECT that takes no lock and shows no write."""
     writes: bool = False
@@ -82,7 +80,7 @@ def _classify_all(scanned: tuple[Token, ...]) -> StatementInfo:
     statements = [_classify(part) for part in parts]
     if len(statements) == 1:
         return statements[0]
-    is_plain = statements and all(each.shape is Shape.ONE_STATEMENT for each in statements)
+    is_plain = statements and all(each.shape is not Shape.UNKNOWN for each in statements)
     return StatementInfo(
         names=frozenset().union(*(each.names for each in statements)),
         shape=Shape.MANY_STATEMENTS if is_plain else Shape.UNKNOWN,
@@ -115,7 +113,7 @@ def _classify(statement: list[Token]) -> StatementInfo:
     return StatementInfo(
         names=frozenset(name for name in names if name.name != "set_config") if pin else names,
         words=words,
-        is_query=is_query,
+        shape=Shape.ONE_QUERY if is_query else Shape.ONE_COMMAND,
         is_read=is_query and not (writes or locks or pin or tokens.sets_locally(found)),
         writes=writes,
         pin=pin,
@@ -142,7 +140,7 @@ def _classify_command(statement: list[Token], keywords: list[str]) -> StatementI
     if head in ("listen", "load"):
         return StatementInfo(pin="statement", outlives_reset=True)
     return StatementInfo(
-        shape=Shape.UNKNOWN if "copy" in keywords else Shape.ONE_STATEMENT,
+        shape=Shape.UNKNOWN if "copy" in keywords else Shape.ONE_COMMAND,
         writes=True,
         pin="statement",
         changes_schema=head not in _KEEP_THE_SCHEMA and second not in _TEMPORARY,

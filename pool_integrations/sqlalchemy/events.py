@@ -5,7 +5,6 @@ from typing import Any
 from sqlalchemy import exc
 from sqlalchemy.pool import Pool, PoolResetState
 
-from ..cluster.spec import ConnectionHooks
 from ..pg.connection import IDLE
 from ..pool.bounded import notes
 from ..pool.slot import Slot
@@ -15,7 +14,7 @@ _RESET_STATE = PoolResetState(transaction_was_reset=True, terminate_only=False, 
 _INFO_AT_CONNECT = "pool_integrations.info"
 
 
-class PoolEvents(ConnectionHooks):
+class PoolEvents:
     def __init__(self, stock_pool: Pool) -> None:
         self._dispatch = stock_pool.dispatch
         self.latest_info: dict[Any, Any] = {}

@@ -1,6 +1,7 @@
 """psycopg's private names."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
@@ -45,13 +46,14 @@ def _execute_gen(
     if not self.exchange.begin(bool(self._conn._pipeline)):
         return (yield from psycopg.Cursor._execute_gen(self, query, params, prepare=prepare, binary=binary))
     results = yield from _run(self, query, params, binary, False)
+    self._check_results(results)
     self._set_results(results)
 
 
 def _declare_gen(self: Any, query: Any, params: Any = None, binary: bool | None = None) -> PQGen[None]:
     if not self.exchange.begin(bool(self._conn._pipeline)):
         return (yield from psycopg.ServerCursor._declare_gen(self, query, params, binary))
-    yield from _run(self, self._make_declare_statement(query), params, None, True)
+    self._check_results((yield from _run(self, self._make_declare_statement(query), params, None, True)))
     self._format = self.format if binary is None else pq.Format(binary)
     yield from self._describe_gen()
 
@@ -62,17 +64,15 @@ def _run(cursor: Any, query: Any, params: Any, binary: bool | None, is_extended:
     converted = _convert_long(cursor, query, params) if is_long else cursor._convert_query(query, params)
 
     def send(force_extended: bool, prefix: bytes) -> None:
-        own = converted.query
-        converted.query = prefix + own
-        try:
-            cursor._execute_send(converted, binary=binary, force_extended=force_extended or is_extended)
-        finally:
-            converted.query = own  # Django logs it.
+        sent = converted
+        if prefix:
+            sent = copy.copy(converted)
+            sent.query = prefix + converted.query
+        cursor._execute_send(sent, binary=binary, force_extended=force_extended or is_extended)
+        cursor._query = converted  # Django logs it.
 
-    has_parameters = bool(is_extended or converted.params or (cursor.format if binary is None else binary))
-    results: list[pq.abc.PGresult] = yield from cursor.exchange.run(send, has_parameters)
-    cursor._check_results(results)
-    return results
+    exchange: Exchange = cursor.exchange
+    return exchange.run(send, bool(is_extended or converted.params or (cursor.format if binary is None else binary)))
 
 
 def _convert_long(cursor: Any, query: str, params: Any) -> Any:
