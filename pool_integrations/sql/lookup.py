@@ -55,7 +55,8 @@ _MAY_MATTER = f"""(p.provolatile = 'v' OR p.oid >= {_FIRST_USER_OID}
 def _named(columns: str, table: str, name: str, schema: str, index_order: str) -> str:
     select = f"SELECT {columns} FROM pg_catalog.{table} WHERE {name} = asked.name"
     namesakes = f"{select} AND asked.schema = '' ORDER BY {index_order} LIMIT {NAMESAKES}"
-    return f"(({select} AND {schema} = ANY (schemas)) UNION ALL ({namesakes}))"
+    on_path = f"SELECT each.* FROM unnest(schemas) space, LATERAL ({select} AND {schema} = space OFFSET 0) each"
+    return f"(({on_path}) UNION ALL ({namesakes}))"
 
 
 _NAMED_RELATIONS = _named("oid, relhasrules, relrowsecurity, relkind", "pg_class", "relname", *["relnamespace"] * 2)

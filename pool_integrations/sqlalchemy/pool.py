@@ -121,15 +121,15 @@ class EnginePool(upstream.PoolBase):
         defaults = database.writer.defaults
         transaction = Transaction(defaults.autocommit, defaults.modes, lazy_begin=is_lazy)
         leases = LeaseSet(database, transaction, _LAZY if is_lazy else _CHECKOUT, None)
-        if not is_lazy:
-            with leases.lock:
-                try:
+        try:
+            if not is_lazy:
+                with leases.lock:
                     leases.connect()
                     leases.release_unused()
-                except BaseException:
-                    leases.close()
-                    raise
-        return ProxiedConnection(leases, self._events)
+            return ProxiedConnection(leases, self._events)
+        except BaseException:
+            leases.close()
+            raise
 
     def dispose(self) -> None:
         self.database.invalidate()
