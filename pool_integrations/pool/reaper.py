@@ -40,7 +40,7 @@ class _Reaper:
                 except Exception:
                     self.chores[chore] = False
                     if worked:
-                        logger.exception("pool housekeeping failed; it will be tried again")
+                        logger.exception("a chore of the pool's reaper failed; it will be tried again")
 
 
 _reaper = _Reaper()

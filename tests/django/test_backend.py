@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 import httpx
 import pytest
 from asgiref.sync import sync_to_async
+from psycopg.sql import Identifier
 
 from tests import sites
 from tests.servers import wait_until
@@ -21,12 +22,13 @@ from tests.sites import django_site
 
 # isort: split
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DatabaseError, OperationalError, connection, connections, transaction
+from django.db import DatabaseError, OperationalError, close_old_connections, connection, connections, transaction
 from django.db.backends.postgresql.base import DatabaseWrapper as StockWrapper
 from django.db.backends.signals import connection_created
 from django.http import FileResponse
 from django.test import override_settings
 
+from pool_integrations import use_pool
 from pool_integrations.django import install
 
 pytestmark = pytest.mark.parametrize("framework", ["django"])
@@ -408,3 +410,51 @@ def test_a_backend_that_defines_models_can_be_taken_over(framework):
     """
     done = subprocess.run([sys.executable, "-c", "import django.conf" + textwrap.dedent(program)], capture_output=True)
     assert done.stdout == b"True True\n", done.stderr
+
+
+def test_use_pool_is_honoured_inside_an_iterators_loop(make_site, admin):
+    admin("INSERT INTO item (name) SELECT generate_series(1, 3)")
+    site = make_site(POOLS={"reports": {}})
+    name = use_pool("reports")(lambda store: store.read("split_part(current_setting('application_name'), ':', 4)"))
+    assert site.get(lambda store: [name(store) for _ in store.iterate_names()]) == ["reports"] * 3
+
+
+HOLDS_LOCK = "EXISTS (SELECT FROM pg_locks WHERE objid = 51 AND pid = pg_backend_pid())"
+
+
+@pytest.mark.parametrize(("max_age", "is_kept"), [(None, True), (600, True), (0, False)])
+def test_a_workers_session_lasts_as_long_as_conn_max_age_says(make_site, max_age, is_kept):
+    with make_site(alias={"CONN_MAX_AGE": max_age}).background() as store:
+        store.sql("SELECT pg_advisory_lock(51); LISTEN jobs")
+        for _ in range(2):
+            close_old_connections()
+            assert store.read(f"{HOLDS_LOCK} AND EXISTS (SELECT pg_listening_channels())") is is_kept
+
+
+def test_conn_max_age_passes_no_session_to_a_request(make_site):
+    site = make_site(alias={"CONN_MAX_AGE": None})
+
+    def view(store):
+        had_it = store.read(HOLDS_LOCK)
+        store.sql("SELECT pg_advisory_lock(51)")
+        close_old_connections()
+        return had_it, store.read(HOLDS_LOCK)
+
+    site.store.sql("SELECT pg_advisory_lock(51)")
+    assert [site.get(view), site.get(view)] == [(False, True)] * 2
+    assert site.stats().in_use == 0
+
+
+def test_reading_the_transaction_status_pins_nothing(make_site, handlers):
+    site, seen = make_site(), []
+    handlers(lambda connection, **_: seen.append(connection.connection.pgconn.transaction_status))
+
+    def view(store):
+        with store.transaction():
+            store.names()
+            seen.append(getattr(connection.connection.pgconn, "transaction_status", None))
+
+    for _ in range(2):
+        site.get(view)
+    assert (seen, site.stats().pins, site.stats().connects) == ([0, 2] * 2, {}, 1)
+    assert site.get(lambda store: Identifier("é").as_string(store.driver())) == '"é"'

@@ -2,10 +2,12 @@
 
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pool_integrations.pool import reaper
 from tests.servers import wait_until
 
 
@@ -90,3 +92,17 @@ def test_idle_connections_are_closed_in_a_child_too(make_site, fork, backends):
     site.get(backend)
     pid = fork(lambda: site.get(backend)).ask()
     wait_until(lambda: pid not in backends())
+
+
+def test_a_child_inherits_no_lock_from_our_thread(make_site, fork, monkeypatch):
+    site, lock, is_held = make_site(), threading.Lock(), threading.Event()
+    site.get(backend)
+
+    def chore():
+        with lock:  # As `tempfile` has for its first call.
+            is_held.set()
+            time.sleep(0.3)
+
+    monkeypatch.setattr(reaper._reaper, "chores", {chore: True})
+    assert is_held.wait(10)
+    assert fork(lock.locked).ask() is False

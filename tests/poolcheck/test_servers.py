@@ -145,3 +145,16 @@ def test_it_works_through_pgbouncer(small):
     with pgbouncer(small.primary) as proxy:
         result = live(small, "--service web=100", {"PROXY": True}, port=proxy.port)
     assert (result.code, result.server["proxy"]) == (0, True)
+
+
+@pytest.mark.parametrize("framework", ["flask"])
+def test_it_leaves_nothing_on_a_poolers_backend(small, open_site):
+    small.primary.execute("CREATE DATABASE pooled")
+    small.primary.execute("ALTER DATABASE pooled SET role = pg_read_all_data")
+    look = "SELECT current_user, current_setting('lock_timeout')"
+    with pgbouncer(small.primary, pool_size=1) as proxy:
+        site = open_site(proxy, "pooled", {"SESSION": {"lock_timeout": "9s"}})
+        with site.database.connect_directly() as connection:
+            read_server_limits(connection)
+        with psycopg.connect(f"{proxy.url}/pooled") as app:
+            assert app.execute(look).fetchone() == ("pg_read_all_data", "0")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import sqlalchemy as sa
 
-from pool_integrations import BoundedPool, use_reader
+from pool_integrations import BoundedPool, use_pool, use_reader
 from pool_integrations.metrics.totals import growth, own_pools, summed
 from pool_integrations.poolcheck.findings.symptoms import symptoms
 from tests.projects.helpers import pool
@@ -194,3 +194,9 @@ def test_an_app_built_twice_is_only_noted(make_site, dbname):
 def test_waits_of_long_ago_are_no_symptom():
     calm = pool(wait_count=900, wait_duration=800.0, timeouts=7, leaks=1, leak_sites={"views.py:1": 1})
     assert [finding.id for finding in symptoms([calm], {}, None)] == ["not_the_pool"]
+
+
+def test_a_use_pool_that_could_not_be_honoured_is_reported(make_site, dbname):
+    site = make_site(POOLS={"reports": {}})
+    site.get(lambda store: (store.sql("SET lock_timeout = 9"), use_pool("reports")(store.names)()))
+    assert "1 statement under use_pool()" in diagnose(dbname, site)["use_pool_ignored"].message

@@ -1,6 +1,7 @@
 """What a statement's text says about it."""
 
 import time
+import tracemalloc
 
 import psycopg
 import pytest
@@ -177,3 +178,13 @@ def test_nothing_that_writes_or_sets_state_is_called_a_plain_read(make_site, adm
         judge.autocommit, judge.read_only = False, True
         check()
     assert len(plain) > 5
+
+
+def test_a_huge_text_is_not_scanned():
+    text = "INSERT INTO t VALUES " + "(1::integer, NULL), " * 500_000
+    tracemalloc.start()
+    try:
+        assert classify(text).pin == "statement"
+        assert tracemalloc.get_traced_memory()[1] < len(text) / 10
+    finally:
+        tracemalloc.stop()
