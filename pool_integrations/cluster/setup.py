@@ -24,6 +24,14 @@ from .spec import DatabaseSpec
 Recorded = Sequence[tuple[bytes, Sequence[bytes]]]
 
 _UTC = {"UTC", "Etc/UTC"}
+_PASSED_ON = {
+    "application_name",
+    "client_encoding",
+    "DateStyle",
+    "IntervalStyle",
+    "TimeZone",
+    "standard_conforming_strings",
+}
 _CUSTOM_NAME = re.compile(r"[^\W\d][\w$]*(?:\.[^\W\d][\w$]*)+")
 
 _SETTINGS = b"""SELECT name, setting FROM pg_catalog.pg_settings WHERE source = 'session' AND name !~ '^transaction_'
@@ -50,7 +58,7 @@ def set_up(connection: PgConnection, spec: DatabaseSpec, deadline: float) -> dic
         connection.query(b"COMMIT", deadline)
     with _naming_refused(spec.options.session):
         [row] = connection.query(_assignments(connection, settings) + server_info.QUERY, deadline)
-    connection.info = ServerInfo.from_row(row, network.address_of(connection.driver))
+    connection.info = ServerInfo.from_row(row, network.address_of(connection.driver), connection.pgconn.backend_pid)
     connection.note_role_checked()
     return settings
 
@@ -71,6 +79,9 @@ def enable_reset(
         if connection.status != IDLE:
             raise
         return
+    if connection.info.has_pooler:  # Its backend may hold other clients' settings, beside those that it passes on.
+        ours = " ".join(sources).lower()
+        listed = [row for row in listed if row[0] in _PASSED_ON or re.search(rf"\b{str(row[0]).lower()}\b", ours)]
     custom, channels, has_other_state = more or ([], [], [])
     if has_other_state != [("t",)]:
         found = [(str(name), value) for name, value in (*listed, *custom) if value is not None]

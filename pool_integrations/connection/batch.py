@@ -21,7 +21,7 @@ def build(lease: Lease, execution: Execution, *, read_only: bool = False, probe:
         before = (b"SET transaction_read_only = on", *probe)
     elif status == IDLE and not connection.driver.autocommit and lease.endpoint.role == "writer":
         before = (upstream.begin_command(connection.driver),)
-    return Batch(connection, execution.statement.shape, before, after)
+    return Batch(connection, execution.query, execution.statement.shape, before, after)
 
 
 def send(lease: Lease, execution: Execution, batch: Batch) -> None:

@@ -165,7 +165,9 @@ class LogicalCursor:
         pass
 
     def copy(self, *args: Any, **options: Any) -> Any:
-        return self.bind(self.connection.leases.pin("statement").connection.driver).copy(*args, **options)
+        lease = self.connection.leases.pin("statement")
+        lease.may_be_busy = True
+        return self.bind(lease.connection.driver).copy(*args, **options)
 
     def stream(self, *args: Any, **options: Any) -> Any:
         return self.bind(self.connection.leases.pin("driver").connection.driver).stream(*args, **options)

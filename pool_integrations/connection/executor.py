@@ -178,7 +178,7 @@ class _WriterRun:
                     lease.discard()
 
     def _wrote_last(self, slot: Slot) -> bool:
-        return slot.connection is not None and slot.connection.last_write is self._execution.caller.state.last_write
+        return slot.connection is self._execution.caller.state.last_written
 
     def _attempt(self, lease: Lease, slot: Slot) -> _Next:
         execution, leases, connection = self._execution, self._leases, lease.connection
@@ -211,11 +211,12 @@ class _WriterRun:
         return _Next.DONE
 
     def _protect_sequences(self, lease: Lease) -> None:
-        """currval() and lastval() must fail sooner than give an old value."""
+        """currval() and lastval() must fail sooner than give another's value."""
         caller, connection = self._execution.caller, lease.connection
-        if caller.unit.is_request and caller.state.wrote and self._is_fresh:
+        if caller.unit.is_request and caller.state.wrote:
             lease.database.reads_sequences = True
-        if not lease.has_own_sequences(caller.state) and connection.status != FAILED_TRANSACTION:
+        may_be_anothers = not connection.can_reset and not lease.has_own_sequences(caller.state)
+        if may_be_anothers and connection.status != FAILED_TRANSACTION:
             connection.query(b"DISCARD SEQUENCES", caller.deadline(lease.pool.limits))
 
     def _can_be_undone(self, lease: Lease) -> bool:

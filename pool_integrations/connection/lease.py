@@ -45,6 +45,8 @@ class Lease:
     """The slot's, from `check_out` on. Use it only while there is a slot."""
     loss: Loss | None = None
     is_pinned = is_checkout = uses_driver = False
+    may_be_busy = False
+    """Its user talks to the driver directly, so a reply that is still due shows no fault."""
     is_retained = False
     """Pinned, and kept by its unit while no logical connection has it."""
     _is_checked_out = _is_beyond_reset = _may_hold_lock = _changes_schema = False
@@ -56,10 +58,18 @@ class Lease:
     _held_cursors = 0
 
     def __init__(
-        self, database: Database, endpoint: Endpoint, pool: BoundedPool, caller: Caller, lock: threading.RLock
+        self,
+        database: Database,
+        endpoint: Endpoint,
+        pool: BoundedPool,
+        caller: Caller,
+        owner: UnitOfWork | None,
+        lock: threading.RLock,
     ) -> None:
         self.database, self.endpoint, self.pool = database, endpoint, pool
-        self.unit, self._state = caller.unit, caller.state
+        self.unit, self._state, self._ends_with_thread = caller.unit, caller.state, owner is not None
+        if owner is not None and caller.unit.is_thread and not owner.ended:  # A helper that shares its connection.
+            self.unit = owner
         self._lock = lock
         """Its logical connection's, which keeps other threads out."""
         self.in_use = threading.Lock()
@@ -105,7 +115,7 @@ class Lease:
         """`label` is counted in place of the reason."""
         self._may_hold_lock = self._may_hold_lock or reason != "set"
         if reason == "driver":  # Handlers, adapters and references to it would all outlive a reset.
-            self.uses_driver = self._is_beyond_reset = True
+            self.uses_driver = self.may_be_busy = self._is_beyond_reset = True
         if not self.is_pinned and self.slot is not None:
             self.is_pinned = True
             self.slot.site = site = call_site(sys._getframe(1))
@@ -129,7 +139,7 @@ class Lease:
             self._note_effect(effect, statement.writes, label)
         if statement.writes or (effect is not None and effect >= Effect.WRITE):
             self._uncommitted = caller.state
-            self.connection.last_write = caller.state.last_write = object()
+            self._note_last_write(caller.state)
             if self.database.reads_sequences and caller.unit.is_request:
                 self.pin("function", label)
 
@@ -138,10 +148,17 @@ class Lease:
             self.pin("unknown" if effect is Effect.UNKNOWN else "trigger" if is_write else "function", label)
             self._is_beyond_reset |= effect is Effect.BEYOND_RESET
 
+    def _note_last_write(self, state: DatabaseState) -> None:
+        """The unit's other sessions now hold old values for currval(), so it meets them again only after a reset."""
+        if state.last_written is not self.connection:
+            if state.last_written is not None:
+                state.end_session()
+            state.last_written = self.connection
+        self.connection.note_write(state.user)
+
     def has_own_sequences(self, state: DatabaseState) -> bool:
-        """Whether currval() and lastval() would give this unit's latest values."""
-        is_latest = self.connection.last_write is state.last_write
-        return is_latest or self.is_pinned or self._uncommitted is not None or bool(self._postponed)
+        """Behind a proxy, where there is no reset."""
+        return self.connection.last_writer is state.user or self.is_pinned or bool(self._postponed)
 
     def note_write(self, state: DatabaseState) -> None:
         state.wrote = self.unit.wrote = True
@@ -176,6 +193,7 @@ class Lease:
                 effect, is_write = catalog.look_up(names, query, connection), any(name.is_written for name in names)
                 self._note_effect(effect, is_write)
                 if effect >= Effect.WRITE and not is_write:
+                    self._note_last_write(self._state)
                     self.note_write(self._state)
 
     # Named cursors.
@@ -219,7 +237,7 @@ class Lease:
                 reason = self.hold_reason if self.is_pinned or self.is_checkout or self._cursors else None
             else:
                 reason = self.hold_reason
-            if status == UNKNOWN and (connection.driver.closed or not self.uses_driver):
+            if status == UNKNOWN and (connection.driver.closed or not self.may_be_busy):
                 reason = None
                 if self.is_pinned:
                     self.loss = Loss.SESSION
@@ -234,7 +252,7 @@ class Lease:
 
     def _hold(self, slot: Slot, reason: HoldReason) -> None:
         if slot.hold_reason is not reason:
-            if self._thread is None:  # Nothing outlives its thread.
+            if self._thread is None and self._ends_with_thread:
                 self._thread = thread_unit()
                 self._thread.resources.add(self)
             if not isinstance(slot.site, str):
@@ -341,8 +359,8 @@ class Lease:
     # What others may ask of it, from any thread.
 
     def unit_ended(self, unit: UnitOfWork) -> None:
-        """A transaction may outlive its request, in a task that the request started, but not its thread too."""
-        self._unless_in_use(is_final=unit.is_thread and self.unit.ended)
+        """A transaction may outlive its request, in a task that it started. On Django, not its thread too."""
+        self._unless_in_use(is_final=self._ends_with_thread and unit.is_thread and self.unit.ended)
 
     def reclaim(self, is_needed: bool) -> None:
         # A thread or an app context may never end, and a stock pool promises it nothing once it has checked in.
@@ -356,9 +374,9 @@ class Lease:
         try:
             if (is_held := lock.acquire(blocking=False)) and lock is self._lock and not self.in_use.locked():
                 if is_final or (must_yield and self.is_retained):
-                    self.loss = Loss.EXPIRED_SESSION if self.status == IDLE and not self.is_checkout else Loss.SESSION
+                    self.loss = Loss.EXPIRED_SESSION if self.status == IDLE else Loss.SESSION
                     self.release()
-                elif self.status != UNKNOWN or not self.is_pinned:  # Its user may be in the middle of a COPY.
+                else:
                     self.release_if_unused()
         finally:
             if is_held:

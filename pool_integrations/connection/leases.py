@@ -38,8 +38,15 @@ class LeaseSet:
     """Counted in place of a pin's own reason."""
 
     def __init__(
-        self, database: Database, transaction: Transaction, policy: Policy, adapters: AdaptersMap | None
+        self,
+        database: Database,
+        transaction: Transaction,
+        policy: Policy,
+        adapters: AdaptersMap | None,
+        owner: UnitOfWork | None = None,
     ) -> None:
+        """`owner` has opened a connection that belongs to one thread, as Django's do, and so ends with that thread."""
+        self._owner = owner
         self.leases: list[Lease] = []
         """One that has lost something stays, so that the loss is raised until it is made good."""
         self.database, self.transaction, self.policy, self.adapters = database, transaction, policy, adapters
@@ -94,7 +101,7 @@ class LeaseSet:
         for lease in self.leases:
             if lease.pool is pool and lease.hold_reason is HoldReason.CURSOR:
                 return lease
-        self.leases.append(lease := Lease(self.database, endpoint, pool, caller, self.lock))
+        self.leases.append(lease := Lease(self.database, endpoint, pool, caller, self._owner, self.lock))
         return lease
 
     def on_writer(self, caller: Caller) -> Lease:

@@ -158,8 +158,9 @@ class LogicalConnection:
     def pgconn(self) -> Any:
         """psycopg's C code takes nothing but the real one, so only a caller that names the status gets a stand-in."""
         caller = sys._getframe(1)
-        wants_status = "transaction_status" in (*caller.f_code.co_names, *caller.f_code.co_consts)
-        if wants_status and not caller.f_globals.get("__name__", "").startswith("psycopg."):
+        names = (*caller.f_code.co_names, *caller.f_code.co_consts)
+        calls_c = "Escaping" in names or caller.f_globals.get("__name__", "").startswith("psycopg.")
+        if "transaction_status" in names and not calls_c:
             return LogicalPgConn(self.leases)
         return self._driver().pgconn
 

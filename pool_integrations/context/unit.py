@@ -40,13 +40,14 @@ class SessionUser:
 class DatabaseState:
     """What one unit has done with one database."""
 
-    __slots__ = ("has_unrecorded_write", "last_write", "read_at", "replica", "user", "writer_at", "wrote")
+    __slots__ = ("has_unrecorded_write", "last_written", "read_at", "replica", "user", "writer_at", "wrote")
 
     def __init__(self) -> None:
         self.wrote = self.has_unrecorded_write = False
         self.writer_at = self.read_at = -math.inf
         self.replica: str | None = None
-        self.last_write: object = self
+        self.last_written: object = None
+        """The connection of its latest write."""
         self.user = SessionUser()
 
     def end_session(self) -> None:

@@ -71,7 +71,7 @@ class PgConnection:
         self.is_unresponsive = self.result_pending = self.needs_role_check = False
         self.can_reset = self.needs_reset = self._is_reset_queued = self._has_notice = False
         self.user: User | None = None
-        self.last_write: object = None
+        self.last_writer: User | None = None
         self._settings: tuple[bytes, ...] = ()
         self._may_discard_all = False
         self._listens: tuple[bytes, ...] = ()
@@ -116,6 +116,10 @@ class PgConnection:
         self.user = user
         return True
 
+    def note_write(self, user: User) -> None:
+        """By the present user, perhaps under a new identity."""
+        self.user = self.last_writer = user
+
     def forget_user(self) -> None:
         self.needs_reset = self.can_reset and (self.needs_reset or self.user is not None)
         self.user = None
@@ -136,7 +140,12 @@ class PgConnection:
 
         `before_query` says that they are pipelined with one SELECT, INSERT, UPDATE, DELETE or MERGE.
         """
-        if not self.needs_reset or self.pgconn.transaction_status != IDLE:
+        if not self.needs_reset:
+            return ()
+        if (status := self.pgconn.transaction_status) != IDLE:
+            if status == IN_TRANSACTION:  # Begun through libpq itself, in the last user's session.
+                self.pgconn.finish()
+                raise psycopg.OperationalError("a transaction was begun on a connection that had yet to be reset")
             return ()
         seed = _SET_SEED % self._random.getrandbits(49)
         if before_query and self._may_discard_all:
@@ -177,7 +186,7 @@ class PgConnection:
 
     def _reset_unless_queued(self) -> None:
         """For statements that psycopg sends itself: `executemany`, and those of listeners and custom cursors."""
-        if self.needs_reset and not self._is_reset_queued:
+        if self.needs_reset and not self._is_reset_queued and self.pgconn.transaction_status == IDLE:
             self._is_reset_queued = True
             if not upstream.queue_in_pipeline(self.driver, self.pending_reset()):
                 self._is_reset_queued = False

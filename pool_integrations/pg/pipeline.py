@@ -32,17 +32,22 @@ class Shape(enum.Enum):
 class Batch:
     """A pending reset goes first. If any command fails, the server skips all that follow it."""
 
-    __slots__ = ("_after", "_before", "_connection", "_shape", "_status", "result_before", "was_skipped")
+    __slots__ = ("_after", "_before", "_connection", "_query", "_shape", "_status", "result_before", "was_skipped")
 
-    def __init__(self, connection: PgConnection, shape: Shape, before: Sequence[bytes], after: Sequence[bytes]) -> None:
+    def __init__(
+        self, connection: PgConnection, query: object, shape: Shape, before: Sequence[bytes], after: Sequence[bytes]
+    ) -> None:
         self._connection, self._shape, self._before, self._after = connection, shape, before, after
+        self._query = query
         self._status = connection.pgconn.transaction_status
         self.was_skipped = False
         self.result_before: pq.abc.PGresult | None = None
         """That of the last command ahead of the statement."""
 
-    def begin(self, in_pipeline: bool) -> bool:
-        """A custom `execute` may have begun a pipeline or a transaction."""
+    def begin(self, query: object, in_pipeline: bool) -> bool:
+        """A custom `execute` may have changed the text, or begun a pipeline or a transaction."""
+        if query is not self._query and not self._before:
+            self._shape = Shape.UNKNOWN
         if in_pipeline or (self._before and self._connection.pgconn.transaction_status != self._status):
             self.skip()
         return not self.was_skipped

@@ -13,7 +13,7 @@ IS_READ_ONLY = """pg_is_in_recovery() OR CASE WHEN current_setting('default_tran
     THEN (SELECT source NOT IN ('client', 'session', 'user', 'database user') FROM pg_catalog.pg_settings
           WHERE name = 'default_transaction_read_only') ELSE false END"""
 QUERY = f"""SELECT {START_TIME}, concat(inet_server_addr(), ':', inet_server_port()), current_database(),
-    current_schemas(true), pg_is_in_recovery(), {IS_READ_ONLY},
+    current_schemas(true), pg_backend_pid(), pg_is_in_recovery(), {IS_READ_ONLY},
     current_setting('default_transaction_isolation') LIKE 'read %',
     to_regproc('aurora_replica_status') IS NOT NULL
         OR current_setting('rds.extensions', true) LIKE '%aurora_stat_utils%'""".encode()
@@ -28,12 +28,15 @@ class ServerInfo:
     dbname: str
     schemas: str
     """The search path, as an array literal."""
+    has_pooler: bool
+    """Whether the login was answered by something other than this backend."""
     in_recovery: bool
     is_read_only: bool
     is_read_committed: bool
     is_aurora: bool
 
     @classmethod
-    def from_row(cls, row: Row, address: Address | None) -> Self:
+    def from_row(cls, row: Row, address: Address | None, pid_at_login: int) -> Self:
         start_time, node, dbname, schemas = map(str, row[:4])
-        return cls(address, start_time, node, dbname, schemas, *(flag == "t" for flag in row[4:]))
+        has_pooler = row[4] != str(pid_at_login)
+        return cls(address, start_time, node, dbname, schemas, has_pooler, *(flag == "t" for flag in row[5:]))

@@ -39,7 +39,7 @@ class StatementInfo:
     changes_schema: bool = False
 
 
-UNREADABLE = StatementInfo(shape=Shape.UNKNOWN, writes=True, pin="statement", changes_schema=True)
+UNREADABLE = StatementInfo(shape=Shape.UNKNOWN, writes=True, pin="statement", outlives_reset=True, changes_schema=True)
 
 
 class _Cache:
@@ -140,6 +140,8 @@ def _classify_command(statement: list[Token], keywords: list[str]) -> StatementI
     if head in ("listen", "load"):
         return StatementInfo(pin="statement", outlives_reset=True)
     return StatementInfo(
+        names=frozenset(tokens.names(statement, is_written=False) if head == "call" else ()),
+        outlives_reset=head == "do",  # Its body is not read.
         shape=Shape.UNKNOWN if "copy" in keywords else Shape.ONE_COMMAND,
         writes=True,
         pin="statement",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import psycopg
 from sqlalchemy import exc
 from sqlalchemy.pool import Pool, PoolResetState
 
@@ -11,7 +12,7 @@ from ..pool.slot import Slot
 from ..upstream.sqlalchemy import CheckoutProxy
 
 _RESET_STATE = PoolResetState(transaction_was_reset=True, terminate_only=False, asyncio_safe=True)
-_INFO_AT_CONNECT = "pool_integrations.info"
+_AT_CONNECT = "pool_integrations.at_connect"
 
 
 class PoolEvents:
@@ -22,25 +23,32 @@ class PoolEvents:
 
     def connected(self, slot: Slot) -> None:
         if slot.record is not None:
-            self.latest_info = notes(slot.record)[_INFO_AT_CONNECT] = dict(slot.record.info)
+            self.latest_info = dict(slot.record.info)
+            notes(slot.record)[_AT_CONNECT] = self.latest_info, set(vars(slot.driver))
 
     def checkout(self, pool: Pool, slot: Slot, is_new_user: bool) -> bool:
         record, connection = slot.record, slot.connection
         assert record is not None and connection is not None
-        if is_new_user:  # Listeners keep notes of session state here, which the reset makes false.
+        if is_new_user:  # Listeners keep notes of session state, which the reset makes false.
             record.info.clear()
-            record.info.update(notes(record)[_INFO_AT_CONNECT])
-        if self._dispatch.checkout:
-            connection.may_listen = True
-            driver: Any = connection.driver
-            try:
-                self._dispatch.checkout(driver, record, CheckoutProxy(driver, record))
-            except exc.DisconnectionError as error:
-                record.invalidate(error)
-                if error.invalidate_pool:
-                    pool.dispose()
-                return False
-            connection.finish_queued_reset(has_failed=False)
+            record.info.update(notes(record)[_AT_CONNECT][0])
+        if not self._dispatch.checkout:
+            return True
+        driver: Any = connection.driver
+        for name in vars(driver).keys() - notes(record)[_AT_CONNECT][1] if is_new_user else ():
+            delattr(driver, name)
+        try:
+            connection.reset_now()  # There is no telling how a listener will use the connection.
+        except psycopg.OperationalError:
+            return False
+        connection.may_listen = True
+        try:
+            self._dispatch.checkout(driver, record, CheckoutProxy(driver, record))
+        except exc.DisconnectionError as error:
+            record.invalidate(error)
+            if error.invalidate_pool:
+                pool.dispose()
+            return False
         return True
 
     def checkin(self, slot: Slot) -> None:

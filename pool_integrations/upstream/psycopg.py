@@ -34,7 +34,7 @@ _LONG_TEXT = 4096
 class Exchange(Protocol):
     """Runs a statement's round trip in psycopg's place."""
 
-    def begin(self, in_pipeline: bool) -> bool:
+    def begin(self, query: object, in_pipeline: bool) -> bool:
         """False leaves the statement to psycopg."""
 
     def run(self, send: Send, has_parameters: bool) -> PQGen[list[pq.abc.PGresult]]: ...
@@ -43,7 +43,7 @@ class Exchange(Protocol):
 def _execute_gen(
     self: Any, query: Any, params: Any = None, *, prepare: bool | None = None, binary: bool | None = None
 ) -> PQGen[None]:
-    if not self.exchange.begin(bool(self._conn._pipeline)):
+    if not self.exchange.begin(query, bool(self._conn._pipeline)):
         return (yield from psycopg.Cursor._execute_gen(self, query, params, prepare=prepare, binary=binary))
     results = yield from _run(self, query, params, binary, False)
     self._check_results(results)
@@ -51,7 +51,7 @@ def _execute_gen(
 
 
 def _declare_gen(self: Any, query: Any, params: Any = None, binary: bool | None = None) -> PQGen[None]:
-    if not self.exchange.begin(bool(self._conn._pipeline)):
+    if not self.exchange.begin(query, bool(self._conn._pipeline)):
         return (yield from psycopg.ServerCursor._declare_gen(self, query, params, binary))
     self._check_results((yield from _run(self, self._make_declare_statement(query), params, None, True)))
     self._format = self.format if binary is None else pq.Format(binary)
@@ -72,7 +72,8 @@ def _run(cursor: Any, query: Any, params: Any, binary: bool | None, is_extended:
         cursor._query = converted  # Django logs it.
 
     exchange: Exchange = cursor.exchange
-    return exchange.run(send, bool(is_extended or converted.params or (cursor.format if binary is None else binary)))
+    is_bound_by_server = converted.params and not isinstance(cursor, psycopg.ClientCursor)
+    return exchange.run(send, bool(is_extended or is_bound_by_server or (cursor.format if binary is None else binary)))
 
 
 def _convert_long(cursor: Any, query: str, params: Any) -> Any:
@@ -98,15 +99,18 @@ def set_exchange(cursor: Any, exchange: Exchange, previous: Cursor | None) -> No
     cursor.exchange, cursor.parsed = exchange, getattr(previous, "parsed", None)
 
 
-def before_each_statement(driver: Any, callback: Callable[[], None]) -> None:
-    """Every cursor calls this generator first, whatever its class or method, unless it has an `Exchange`."""
-    start = driver._start_query
+def before_each_statement(driver: Driver, callback: Callable[[], None]) -> None:
+    """All that psycopg sends goes through one of these two generators first, unless its cursor has an `Exchange`."""
 
-    def start_query() -> PQGen[None]:
-        callback()
-        yield from start()
+    def preceded(generator: Callable[..., PQGen[T]]) -> Callable[..., PQGen[T]]:
+        def run(*args: object, **kwargs: object) -> PQGen[T]:
+            callback()
+            return generator(*args, **kwargs)
 
-    driver._start_query = start_query
+        return run
+
+    for name in ("_start_query", "_exec_command"):
+        setattr(driver, name, preceded(getattr(driver, name)))
 
 
 def queue_in_pipeline(driver: Driver, commands: Iterable[bytes]) -> bool:

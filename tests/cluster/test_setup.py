@@ -4,6 +4,8 @@ import psycopg
 import pytest
 import sqlalchemy as sa
 
+from tests.servers import pgbouncer
+
 SET_UPS = {
     "setting": ("SET lock_timeout = '4s'", "current_setting('lock_timeout')", "4s"),
     "list": ('SET search_path = "A b", public', "current_setting('search_path')", '"A b", public'),
@@ -75,3 +77,15 @@ def test_what_a_login_trigger_sets_survives(make_site, admin, body, connects):
     site = make_site(MAX_OPEN=1)
     site.database.ensure_connected()
     check(site, "current_setting('app.zone')", "inner", connects)
+
+
+def test_another_clients_setting_on_a_poolers_backend_is_not_taken_for_set_up(open_site, cluster, admin, dbname):
+    with pgbouncer(cluster.primary, pool_size=1) as proxy, psycopg.connect(f"{proxy.url}/{dbname}") as other:
+        other.autocommit = True
+        other.execute("SET lock_timeout = '9s'")
+        site = open_site(proxy, dbname, {"MAX_OPEN": 1})
+        site.get(lambda store: store.names())
+        seen = site.get(
+            lambda store: store.read("current_setting('lock_timeout') || current_setting('application_name')")
+        )
+    assert seen.startswith("0pool:")

@@ -18,6 +18,35 @@ class Pipelines(psycopg.ClientCursor):
             return super().execute(query, params, **options)
 
 
+class Atomic(psycopg.ClientCursor):
+    def execute(self, query, params=None, **options):
+        with self.connection.transaction():
+            return super().execute(query, params, **options)
+
+
+@pytest.mark.parametrize("factory", [SetsTenant, Pipelines, Atomic, functools.partial(psycopg.ClientCursor)])
+def test_no_cursor_gets_round_the_reset(make_site, factory):
+    site = make_site(MAX_OPEN=1, connect={"cursor_factory": factory})
+    site.post(lambda store: store.sql("SET lock_timeout = '9s'"))
+    assert site.get(lambda store: store.read("current_setting('lock_timeout')")) == "0"
+
+
+class Prefixes(psycopg.ClientCursor):
+    def execute(self, query, params=None, **options):
+        super().execute(f"SET LOCAL app.a = 1; {query}", params, **options)
+        self.nextset()
+        return self
+
+
+@pytest.mark.parametrize("framework", ["django"])
+@pytest.mark.parametrize(("factory", "prefix"), [(Prefixes, ""), (psycopg.ClientCursor, "SET LOCAL app.a = 1; ")])
+def test_many_statements_with_parameters_may_follow_a_reset(make_site, factory, prefix):
+    site = make_site(MAX_OPEN=1, connect={"cursor_factory": factory})
+    for _ in range(2):
+        site.post(lambda store: store.driver().execute(prefix + "INSERT INTO item (name) VALUES (%s)", ["a"]))
+    assert site.get(lambda store: store.names()) == ["a", "a"]
+
+
 class Undo(Exception):
     pass
 

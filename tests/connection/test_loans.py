@@ -306,8 +306,7 @@ def test_a_thread_that_ends_gives_back_what_it_held(make_site, admin):
 
     def work():
         if site.framework == "flask":
-            left_open.append(site.engine.connect())
-            left_open[0].exec_driver_sql("INSERT INTO item (name) VALUES ('uncommitted')")
+            site.engine.connect().exec_driver_sql("INSERT INTO item (name) VALUES ('uncommitted')")
         else:
             left_open.append(site.store.transaction())
             left_open[0].__enter__()
@@ -318,6 +317,8 @@ def test_a_thread_that_ends_gives_back_what_it_held(make_site, admin):
         thread = threading.Thread(target=work)
         thread.start()
         thread.join()
+        if site.framework == "flask":  # As on stock, since its connections may pass between threads.
+            gc.collect()
         wait_until(lambda: site.stats().in_use == 0)
     finally:
         gc.enable()
@@ -458,3 +459,57 @@ def test_a_statement_that_hands_over_its_connection_waits_a_bounded_time_for_the
     monkeypatch.undo()
     waiters.Waiter(None, None).wake()  # As a forked child may inherit.
     assert site.get(lambda store: store.names()) == []
+
+
+def test_currval_is_never_an_older_value_of_the_same_request(make_site):
+    site = make_site(POOLS={"other": {}})
+
+    def view(store):
+        store.add("first")
+        use_pool("other")(store.add)("second")
+        with store.transaction():
+            store.sql("INSERT INTO shelf (name) VALUES ('')")
+            return store.read("currval('item_id_seq')")
+
+    assert "not yet defined" in str(site.request(view, "POST").error)
+
+
+def test_the_connection_may_quote_values_during_a_copy(make_site):
+    site = make_site()
+
+    def view(store):
+        driver = store.driver()
+        with driver.cursor().copy("COPY item (name) FROM STDIN") as copy:
+            copy.write_row([driver.cursor().mogrify("%s", ["a"])])
+        driver.commit()
+        return store.names()
+
+    assert site.post(view) == ["'a'"]
+
+
+def test_a_transaction_outlives_the_helper_thread_that_ran_its_first_statement(make_site, admin):
+    site = make_site()
+
+    def view(store):
+        if site.framework == "flask":
+            shared = site.engine.connect()
+            run, commit = shared.exec_driver_sql, shared.commit
+        else:
+            (shared := store.driver()).autocommit = False
+            run, commit = shared.execute, shared.commit
+        with ThreadPoolExecutor(1) as helper:
+            helper.submit(run, "INSERT INTO item (name) VALUES ('a')").result()
+        commit()
+        shared.close()
+
+    site.post(view)
+    assert admin("SELECT name FROM item") == [("a",)]
+
+
+@pytest.mark.parametrize("hiding", ["DO $$ BEGIN PERFORM {}; END $$", "CALL link()"])
+def test_state_beyond_a_reset_is_found_behind_do_and_call(make_site, admin, cluster, hiding):
+    link = f"dblink_connect('c', '{cluster.primary.url()}')"
+    admin(f"CREATE EXTENSION dblink; CREATE PROCEDURE link() LANGUAGE sql AS $$ SELECT {link} $$")
+    site = make_site(MAX_OPEN=1)
+    site.post(lambda store: store.sql(hiding.format(link)))
+    assert site.get(lambda store: store.read("dblink_get_connections()")) is None

@@ -304,3 +304,18 @@ def test_a_teardown_function_that_raises_leaves_no_transaction(framework, url, d
     assert (stats.open, stats.in_use) == (1, 0)
     assert admin("SELECT count(*) FROM item") == [(0,)]
     assert admin("SELECT count(*) FROM pg_locks WHERE relation = 'item'::regclass") == [(0,)]
+
+
+@pytest.mark.parametrize("way", ["transaction block", "libpq", "once for each connection"])
+def test_what_a_checkout_listener_sets_is_there_for_every_request(make_site, way):
+    site = make_site(MAX_OPEN=1)
+
+    @sa.event.listens_for(site.engine, "checkout")
+    def enter_tenant(driver, *_):
+        if way == "libpq":
+            driver.pgconn.exec_(b"SET lock_timeout = '9s'")
+        elif way == "transaction block" or not hasattr(driver, "tenant"):
+            with driver.transaction():
+                driver.tenant = driver.execute("SET lock_timeout = '9s'")
+
+    assert [site.get(lambda store: store.read(LOCK_TIMEOUT)) for _ in range(3)] == ["9s"] * 3

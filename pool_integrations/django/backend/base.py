@@ -112,9 +112,11 @@ class PooledWrapperMixin(upstream.WrapperHooks, StockWrapper):
         if not self._connects_lazily or database.writer.latest is None:
             database.ensure_connected()
         adapters = AdaptersMap(conn_params["context"].adapters)
-        leases = self._leases = LeaseSet(database, Transaction(True, (None, None, None)), _POLICY, adapters)
-        connection = LogicalConnection(leases)
         self._opened_by, self._is_persistent = current_unit(), False
+        leases = self._leases = LeaseSet(
+            database, Transaction(True, (None, None, None)), _POLICY, adapters, self._opened_by
+        )
+        connection = LogicalConnection(leases)
         try:
             self.pool = _PoolShim(connection)
             super().get_new_connection(conn_params)
