@@ -226,7 +226,7 @@ class Lease:
         with self.in_use:
             if (slot := self.slot) is None or (connection := slot.connection) is None:
                 return self._release()
-            if self.endpoint.role == "reader":
+            if self.endpoint.role == "reader" and connection.pgconn.transaction_status != IDLE:
                 with contextlib.suppress(psycopg.Error):  # That of a failed guard, or of a custom cursor.
                     connection.roll_back(self.pool.limits.timeout)
             if (status := connection.status) == IDLE:

@@ -78,7 +78,8 @@ class LogicalConnection:
         withhold: bool = False,
     ) -> LogicalCursor:
         leases = self.leases
-        leases.check_open()
+        if leases.is_closed or leases.leases:
+            leases.check_open()
         # A proxy would hand a cursor that outlives its transaction to some other client.
         if name and not (withhold and leases.transaction.autocommit and leases.database.options.proxy):
             cursor: LogicalCursor = LogicalServerCursor(self, name, scrollable, withhold)

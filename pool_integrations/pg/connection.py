@@ -11,12 +11,14 @@ import psycopg
 from psycopg import IsolationLevel, pq
 
 from ..upstream import psycopg as upstream
+from ..upstream.psycopg import is_in_use
 from .server_info import Row, ServerInfo
 
 IDLE = pq.TransactionStatus.IDLE.value
 IN_TRANSACTION = pq.TransactionStatus.INTRANS.value
 FAILED_TRANSACTION = pq.TransactionStatus.INERROR.value
 UNKNOWN = pq.TransactionStatus.UNKNOWN.value
+_ACTIVE = pq.TransactionStatus.ACTIVE.value
 ERROR = pq.ExecStatus.FATAL_ERROR.value
 
 Modes = tuple[IsolationLevel | None, bool | None, bool | None]
@@ -85,11 +87,10 @@ class PgConnection:
     @property
     def status(self) -> int:
         """IDLE, IN_TRANSACTION or FAILED_TRANSACTION; or UNKNOWN if it is closed, or not between statements."""
-        pgconn = self.pgconn
-        status = pgconn.transaction_status
-        if status not in (IDLE, IN_TRANSACTION, FAILED_TRANSACTION) or pgconn.pipeline_status:
+        status = self.pgconn.transaction_status
+        if status == _ACTIVE or self.pgconn.pipeline_status or self._is_reset_queued or is_in_use(self.driver):
             return UNKNOWN
-        return UNKNOWN if self._is_reset_queued or upstream.is_in_use(self.driver) else status
+        return status
 
     def set_modes(self, modes: Modes) -> None:
         driver, self.modes = self.driver, None

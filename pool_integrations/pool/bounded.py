@@ -234,7 +234,7 @@ class BoundedPool(upstream.PoolBase):
             self.acquire(checkout, now, deadline, deadline)
             if (slot := checkout.slot) is None or slot.record is None:
                 raise self.timed_out(time.monotonic() - now)
-            slot.hold_reason, slot.site = HoldReason.CHECKOUT, call_site(sys._getframe(5))
+            slot.hold_reason, slot.site = HoldReason.CHECKOUT, call_site(sys._getframe(4))
             return slot.record
         except BaseException:
             self._pool.release(checkout)
@@ -308,7 +308,7 @@ def notes(record: ConnectionPoolEntry) -> dict[Any, Any]:
 
 
 def _slot_of(record: ConnectionPoolEntry) -> Slot:
-    slot: Slot = notes(record)[_SLOT]
+    slot: Slot = record.record_info[_SLOT]  # type: ignore[index]
     return slot
 
 

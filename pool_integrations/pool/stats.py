@@ -78,8 +78,9 @@ class Counters:
         self.loans += 1
         self.use_duration += seconds
         if reason is not HoldReason.STATEMENT:
-            tally(self.held_loans, reason.value)
-            self.held_duration[reason.value] = self.held_duration.get(reason, 0.0) + seconds
+            kind = str(reason)
+            self.held_loans[kind] = self.held_loans.get(kind, 0) + 1
+            self.held_duration[kind] = self.held_duration.get(kind, 0.0) + seconds
 
     def count_pin(self, reason: str, site: str) -> None:
         tally(self.pins, reason)

@@ -11,6 +11,10 @@ from sqlalchemy.pool.base import _AdhocProxiedConnection, _ConnectionRecord
 
 
 class PoolBase(Pool):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._do_get, cls._do_return_conn = cls.get_record, cls.return_record  # type: ignore[assignment,method-assign]
+
     def get_record(self) -> ConnectionPoolEntry:
         raise NotImplementedError
 
@@ -19,12 +23,6 @@ class PoolBase(Pool):
 
     def on_disconnect(self, record: ConnectionPoolEntry | None) -> None:
         """An engine has found this record's connection dead."""
-
-    def _do_get(self) -> ConnectionPoolEntry:
-        return self.get_record()
-
-    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
-        self.return_record(record)
 
     def _invalidate(
         self, connection: PoolProxiedConnection, exception: BaseException | None = None, _checkin: bool = True
