@@ -224,31 +224,37 @@ class Lease:
         if self.in_use.locked():
             return
         with self.in_use:
-            if (slot := self.slot) is None or (connection := slot.connection) is None:
-                return self._release()
-            if self.endpoint.role == "reader" and connection.pgconn.transaction_status != IDLE:
-                with contextlib.suppress(psycopg.Error):  # That of a failed guard, or of a custom cursor.
-                    connection.roll_back(self.pool.limits.timeout)
-            if (status := connection.status) == IDLE:
-                if self._uncommitted or self._cursors or self._changes_schema or self._postponed:
-                    self._end_transaction()
-                    if (status := connection.status) != IDLE and not self.is_pinned:  # Lost in our own look-up.
-                        return self._release()
-                reason = self.hold_reason if self.is_pinned or self.is_checkout or self._cursors else None
+            slot = self.slot
+            if (
+                slot is None
+                or slot.connection is None
+                or (reason := self._reason_to_keep(slot, slot.connection)) is None
+            ):
+                self._release()
             else:
-                reason = self.hold_reason
-            if status == UNKNOWN and (connection.driver.closed or not self.may_be_busy):
-                reason = None
-                if self.is_pinned:
-                    self.loss = Loss.SESSION
-                elif self.endpoint.role == "writer" and self._may_be_in_transaction(slot, connection):
-                    self.loss = Loss.TRANSACTION
-            elif reason is None and self.is_pinned:
-                self.loss = Loss.EXPIRED_SESSION
-            self._release() if reason is None else self._hold(slot, reason)
+                self._hold(slot, reason)
 
-    def _may_be_in_transaction(self, slot: Slot, connection: PgConnection) -> bool:
-        return slot.hold_reason is HoldReason.TRANSACTION or self.is_checkout or not connection.driver.autocommit
+    def _reason_to_keep(self, slot: Slot, connection: PgConnection) -> HoldReason | None:
+        """Also notes what its user loses if it is not kept."""
+        is_idle = connection.pgconn.transaction_status == IDLE
+        if not is_idle and self.endpoint.role == "reader":
+            with contextlib.suppress(psycopg.Error):  # That of a failed guard, or of a custom cursor.
+                connection.roll_back(self.pool.limits.timeout)
+        has_work = self._uncommitted or self._cursors or self._changes_schema or self._postponed
+        if is_idle and has_work and connection.status == IDLE:
+            self._end_transaction()
+        if is_idle and not (self.is_pinned or self.is_checkout or self._cursors):
+            return None
+        if connection.status != UNKNOWN or (self.may_be_busy and not connection.driver.closed):
+            if (reason := self.hold_reason) is None and self.is_pinned:
+                self.loss = Loss.EXPIRED_SESSION
+            return reason
+        had_transaction = slot.hold_reason is HoldReason.TRANSACTION or not connection.driver.autocommit
+        if self.is_pinned:
+            self.loss = Loss.SESSION
+        elif had_transaction and not is_idle and self.endpoint.role == "writer":
+            self.loss = Loss.TRANSACTION
+        return None
 
     def _hold(self, slot: Slot, reason: HoldReason) -> None:
         if slot.hold_reason is not reason:
