@@ -69,9 +69,13 @@ class ProxiedConnection(upstream.ProxiedConnectionBase):
         self.dbapi_connection.rollback()
 
     def close(self) -> None:
-        connection, self.dbapi_connection = self.dbapi_connection, None
-        if connection is not None:
-            connection.close()
+        try:
+            connection, self.dbapi_connection = self.dbapi_connection, None
+            if connection is not None:
+                connection.close()
+        except BaseException:  # SQLAlchemy will not call again, and a checkout would last until it is collected.
+            self._leases.close()
+            raise
 
     def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:
         """Closes the physical connection: the one in hand, or else the one that the unit keeps."""
