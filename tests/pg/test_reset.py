@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pool_integrations.pool import reaper
 from pool_integrations.sql.catalog import Catalog
 from pool_integrations.sql.effects import Effect
 from tests.servers import wait_until
@@ -277,9 +278,11 @@ def test_a_function_that_is_redefined_meanwhile_leaks_nothing(make_site, admin):
 
 
 @pytest.mark.parametrize("catalog", ["on", "off"])
-def test_a_lock_does_not_stay_on_an_idle_connection(make_site, hide, admin, request, catalog):
+def test_a_lock_does_not_stay_on_an_idle_connection(make_site, hide, admin, request, monkeypatch, catalog):
     if catalog == "off":
         request.getfixturevalue("blind")
+    else:  # A lock that is known of needs no reaper.
+        monkeypatch.setattr(reaper._reaper, "chores", {})
     site, statement = make_site(), hide("PERFORM pg_advisory_lock(8)")
     locks = "SELECT count(*) FROM pg_locks l JOIN pg_database d ON d.oid = l.database WHERE objid = 8 AND datname = %s"
     assert site.post(lambda store: (store.sql(statement), admin(locks, [site.dbname]))[1]) == [(1,)]

@@ -248,6 +248,15 @@ def test_a_warm_checkout_costs_no_round_trip_and_finds_a_closed_socket(
     assert pid(engine) != first
 
 
+def test_a_connection_that_comes_back_in_pipeline_mode_is_closed(make_engine):
+    engine = make_engine(max_open=1)
+    with engine.connect() as connection:
+        pgconn = connection.connection.driver_connection.pgconn
+        first = pgconn.backend_pid
+        pgconn.enter_pipeline_mode()
+    assert pid(engine) != first
+
+
 def test_keepalives_are_on_and_prepared_statements_off(make_engine):
     with make_engine(connect_args={"keepalives_idle": 7}).connect() as connection:
         driver = connection.connection.driver_connection
