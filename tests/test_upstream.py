@@ -75,6 +75,7 @@ def test_psycopg(cluster):
             (cursor, "_execute_gen _execute_send _convert_query"),
             (named, "_declare_gen _describe_gen _make_declare_statement _format"),
             (cursor._convert_query("SELECT %s", [1]), "_tx dump query params"),
+            (psycopg.Error(), "_info _encoding _pgconn"),
             (psycopg.generators, "send"),
             (psycopg.waiting, "WAIT_R"),
             ours="_run _convert_long _watch_cursors",
@@ -115,6 +116,7 @@ def test_sqlalchemy():
         (base._ConnectionRecord(engine.pool, connect=False), "get_connection _soft_invalidate_time finalize_callback"),
         (base, "_AdhocProxiedConnection _ConnectionRecord"),
         (base._ConnectionFairy, "_close_special _connection_record"),
+        (engine.dialect.dispatch.do_connect.for_modify(engine.dialect.dispatch), "listeners"),
         (sa.orm.Session, "_connection_for_bind"),
     )
     assert engine.pool._creator.__module__ == "sqlalchemy.engine.create"

@@ -217,7 +217,7 @@ class _WriterRun:
             lease.database.reads_sequences = True
         may_be_anothers = not connection.can_reset and not lease.has_own_sequences(caller.state)
         if may_be_anothers and connection.status != FAILED_TRANSACTION:
-            connection.query(b"DISCARD SEQUENCES", caller.deadline(lease.pool.limits))
+            connection.query(b"DISCARD SEQUENCES", time.monotonic() + lease.pool.limits.timeout)
 
     def _can_be_undone(self, lease: Lease) -> bool:
         is_uncommitted = self._execution.statement.shape is Shape.ONE_QUERY and lease.status != IDLE

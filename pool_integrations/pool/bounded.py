@@ -88,10 +88,9 @@ class BoundedPool(upstream.PoolBase):
         if (dialect := upstream.dialect_of(self)) and not event.contains(dialect, "do_connect", _on_do_connect):
             if dialect.driver != "psycopg" or dialect.is_async:
                 raise ConfigurationError("BoundedPool needs a synchronous postgresql+psycopg:// engine")
-            event.listen(dialect, "do_connect", _on_do_connect)
             event.listen(dialect, "handle_error", keep_timeout_type, retval=True)
             # First, so that the app's own listeners see the host that is really used.
-            dialect.dispatch.do_connect.listeners.rotate(1)
+            upstream.listen_first(dialect, "do_connect", _on_do_connect)
 
     @property
     def limits(self) -> Limits:

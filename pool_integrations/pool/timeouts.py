@@ -7,6 +7,7 @@ from sqlalchemy import exc
 from sqlalchemy.engine import ExceptionContext
 
 from ..errors import PoolTimeout
+from ..upstream.psycopg import init_error
 from .pool import Pool
 
 
@@ -17,7 +18,7 @@ class EngineTimeout(PoolTimeout, exc.OperationalError, exc.TimeoutError):
         self.statement = self.params = self.ismulti = None
         self.orig, self.hide_parameters, self.connection_invalidated = timeout, True, False
         self.detail: list[str] = []
-        self._info, self._encoding, self._pgconn = None, "utf-8", None
+        init_error(self)
         self.args = timeout.args
 
     def __str__(self) -> str:

@@ -122,6 +122,11 @@ def queue_in_pipeline(driver: Driver, commands: Iterable[bytes]) -> bool:
     return True
 
 
+def init_error(error: psycopg.Error) -> None:
+    """For a subclass that cannot call the constructor, as another base class comes first."""
+    error._info, error._encoding, error._pgconn = None, "utf-8", None
+
+
 def begin_command(driver: Driver) -> bytes:
     return driver._get_tx_start_command()
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+from sqlalchemy import event
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
 from sqlalchemy.pool.base import _AdhocProxiedConnection, _ConnectionRecord
@@ -44,6 +45,11 @@ class ProxiedConnectionBase(PoolProxiedConnection):
 
 class CheckoutProxy(_AdhocProxiedConnection):
     """The third argument of checkout listeners. A subclass, as they may keep a weak reference to it."""
+
+
+def listen_first(dialect: Dialect, name: str, listener: Callable[..., object]) -> None:
+    event.listen(dialect, name, listener)
+    getattr(dialect.dispatch, name).listeners.rotate(1)
 
 
 def dialect_of(pool: Pool) -> Dialect | None:
