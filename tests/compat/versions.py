@@ -7,7 +7,7 @@ from .outcomes import compare, run_pytest
 
 CORE = [f"tests/{name}" for name in ("pool", "sql", "connection", "cluster", "web", "sqlalchemy", "django", "flask")]
 CORE += ["tests/test_config.py", "tests/test_upstream.py", "tests/poolcheck/test_commands.py"]
-NOT_FOR_THE_CORE = {"django-stubs", "mypy", "ruff", "uv", "uwsgi"}
+NOT_FOR_THE_CORE = {"django-stubs", "ruff", "uv", "uwsgi"}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 
