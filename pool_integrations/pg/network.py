@@ -26,6 +26,7 @@ LATE_AFTER = 0.2
 
 # PostgreSQL and its proxies answer a request for GSS encryption with one byte, before any login.
 _GSS_REQUEST = struct.pack("!ii", 8, 80877104)
+_CANCEL_TIMEOUT = 1.0
 _CANCEL_PAUSES = (0.02, 0.2)
 """A cancel that overtakes its statement is ignored, so it is sent again."""
 
@@ -93,7 +94,7 @@ def end_session(
         if driver.closed or is_server_gone():
             return close()
         address, duplicate = address_of(driver), stack.enter_context(_duplicate(driver))
-        is_running = is_active(driver) and not _cancel(driver) and may_be_slow
+        is_running = is_active(driver) and not _cancel(driver, address) and may_be_slow
         close()
         deadline = time.monotonic() + timeout
         while not _hangs_up(duplicate, 0.1) and not is_server_gone():
@@ -103,12 +104,15 @@ def end_session(
                 deadline = time.monotonic() + timeout
 
 
-def _cancel(driver: Driver) -> bool:
+def _cancel(driver: Driver, address: Address | None) -> bool:
     """Whether the statement is known to have stopped."""
     pgconn = driver.pgconn
     with contextlib.suppress(psycopg.Error):
         for pause in _CANCEL_PAUSES:
-            driver.cancel_safe(timeout=1.0)
+            # Before libpq 17 a cancel ignores its timeout and can hold the GIL, so a silent server gets none.
+            if address and not tcp_probe(*address, _CANCEL_TIMEOUT):
+                return False
+            driver.cancel_safe(timeout=_CANCEL_TIMEOUT)
             if is_readable(pgconn.socket, pause):
                 pgconn.consume_input()
                 while not pgconn.is_busy() and (result := pgconn.get_result()) is not None:

@@ -165,6 +165,21 @@ def test_no_wait_outlasts_the_timeout_on_a_silent_network(make_engine, cluster, 
         assert time.monotonic() - began < 2
 
 
+def test_a_silent_server_is_sent_no_cancel(make_engine, cluster, monkeypatch):
+    """Before libpq 17 it would stop the whole process."""
+    cancels = []
+    monkeypatch.setattr("psycopg.Connection.cancel_safe", lambda *_, **__: cancels.append(1))
+    monkeypatch.setattr(bounded, "PING_AFTER", 0)
+    engine = make_engine(pool_timeout=0.3)
+    with engine.connect() as connection:
+        driver = connection.connection.driver_connection
+    cluster.writer.stall()
+    with pytest.raises(PoolTimeout):
+        engine.connect()
+    wait_until(lambda: driver.closed)
+    assert not cancels
+
+
 def test_idle_connections_close_after_a_burst(make_engine, sessions, clock):
     engine = make_engine(max_open=5, max_idle=3, max_idle_time=300, clock=clock)
     for connection in [engine.connect() for _ in range(5)]:
