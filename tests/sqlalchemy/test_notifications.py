@@ -30,10 +30,12 @@ def test_a_notification_that_comes_with_a_reply_is_passed_on(make_site, admin, s
         connection.commit()
         admin("NOTIFY news, 'extra'")
         driver = site.pool().slots()[0].driver
+        received = []
+        driver.add_notify_handler(received.append)  # Before psycopg 3.2.4, notifies() keeps no backlog.
         assert select.select([driver], [], [], 10)[0]
         with contextlib.suppress(sa.exc.DataError):
             connection.exec_driver_sql(statement)
-        assert [each.payload for each in driver.notifies(timeout=1, stop_after=1)] == ["extra"]
+        assert [each.payload for each in received] == ["extra"]
 
 
 @pytest.mark.parametrize("listens", [True, False])
